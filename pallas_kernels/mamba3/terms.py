@@ -1,0 +1,123 @@
+"""Turns the projection's small fields into the terms of a strictly causal linear attention.
+
+Unrolling the recurrence within a document gives, per head,
+
+    y[t] = silu(z[t]) * (skip[t] x[t] + sum over s < t of decay(s, t) weight[s] (q[t] . k[s]) x[s])
+
+with decay(s, t) the product of the decays of tokens s + 1 to t. The trapezoid's second term is folded into the earlier
+token's `weight`. A token's effect on its own output goes into `skip`, where the rotation cancels. That keeps the largest
+term out of the sums that make the gradients of the decay and the angle, where its rounding error would swamp them.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .operands import MIN_DECAY_RATE, NORM_EPSILON, ScanLayout, ScanWeights
+
+EXACT = jax.lax.Precision.HIGHEST
+# Both are at the edge of what float32 holds. The first bounds a chunk's running sum; the second keeps a log finite.
+MIN_LOG2_DECAY = -126.0
+MIN_WEIGHT = 1e-30
+
+
+class Terms(NamedTuple):
+    """All float32. Angles are in turns and logarithms to base 2.
+
+    Attributes:
+        key: B, normalised, before the bias and the rotation.
+        query: C, likewise.
+        key_bias: Added to the key, per head.
+        query_bias: Added to the query, per head.
+        speed: The angle advances by `dt * speed` at each token.
+        dt: The time step.
+        log_decay: What a token does to the state before it.
+        log_weight: How strongly a token is written for later ones to read.
+        skip: The factor from a token's x to its own output.
+    """
+
+    key: Float[Array, "rows length state"]
+    query: Float[Array, "rows length state"]
+    key_bias: Float[Array, "heads state"]
+    query_bias: Float[Array, "heads state"]
+    speed: Float[Array, "rows length angles"]
+    dt: Float[Array, "rows length heads"]
+    log_decay: Float[Array, "rows length heads"]
+    log_weight: Float[Array, "rows length heads"]
+    skip: Float[Array, "rows length heads"]
+
+
+def small_fields(
+    projection: Float[Array, "rows length width"], layout: ScanLayout
+) -> Float[Array, "rows length small"]:
+    """The columns after z and x: about a tenth of the projection."""
+    return projection[..., layout.columns["B"].start :]
+
+
+def make_terms(
+    small: Float[Array, "rows length small"],
+    weights: ScanWeights,
+    layout: ScanLayout,
+    starts: Bool[Array, "rows length"],
+) -> tuple[Terms, Float[Array, "rows heads"]]:
+    """Returns the terms, and the trapezoid's weight for the token before the first."""
+    offset = layout.columns["B"].start
+
+    def field(name: str) -> Array:
+        span = layout.columns[name]
+        return small[..., span.start - offset : span.stop - offset].astype(jnp.float32)
+
+    weights = jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)
+    key, query = _normalise(field("B"), weights.B_norm), _normalise(field("C"), weights.C_norm)
+    dt = jax.nn.softplus(field("dt") + weights.dt_bias[None, None])
+    raw_rate = field("A")
+    rate = jnp.maximum(jnp.where(raw_rate >= 0, 1 + raw_rate, 1 / (1 + jnp.abs(raw_rate))), MIN_DECAY_RATE)
+    own = dt * jax.nn.sigmoid(field("trap"))
+    previous = jnp.where(starts[..., None], 0, dt * jax.nn.sigmoid(-field("trap")))
+    weight = own + jnp.pad(previous[:, 1:], ((0, 0), (0, 1), (0, 0)))
+
+    # (query + C_bias) . (key + B_bias), multiplied out so that nothing is per token, head and channel.
+    precision = matmul_precision(small)
+    overlap = (
+        jnp.sum(query * key, axis=-1, keepdims=True)
+        + jnp.einsum("rtn,hn->rth", query, weights.B_bias, precision=precision)
+        + jnp.einsum("rtn,hn->rth", key, weights.C_bias, precision=precision)
+        + jnp.sum(weights.B_bias * weights.C_bias, axis=-1)[None, None]
+    )
+    terms = Terms(
+        key=key,
+        query=query,
+        key_bias=weights.B_bias,
+        query_bias=weights.C_bias,
+        speed=jnp.tanh(field("angle")) / 2,
+        dt=dt,
+        log_decay=jnp.maximum(-rate * dt * math.log2(math.e), MIN_LOG2_DECAY),
+        log_weight=jnp.log2(jnp.maximum(weight, MIN_WEIGHT)),
+        skip=own * overlap + weights.D[None, None],
+    )
+    return terms, previous[:, 0]
+
+
+def matmul_precision(projection: Array) -> jax.lax.Precision:
+    """Full float32 products for a float32 projection. A narrower one gets TF32 on GPUs, which is finer than it is."""
+    return EXACT if projection.dtype.itemsize >= 4 else jax.lax.Precision.DEFAULT
+
+
+def rotate(vectors: Float[Array, "*batch state"], turns: Float[Array, "*#batch angles"]) -> Float[Array, "*batch state"]:
+    """Turns channel i and channel i + angles together, as a complex number."""
+    pairs = turns.shape[-1]
+    real, imaginary, still = jnp.split(vectors, [pairs, 2 * pairs], axis=-1)
+    cos, sin = jnp.cos(math.tau * turns), jnp.sin(math.tau * turns)
+    return jnp.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos, still], axis=-1)
+
+
+def wrap(turns: Array) -> Array:
+    """The same angle, within half a turn of zero. Exact in floating point."""
+    return turns - jnp.round(turns)
+
+
+def _normalise(vectors: Array, scale: Array) -> Array:
+    return vectors * jax.lax.rsqrt(jnp.mean(vectors**2, axis=-1, keepdims=True) + NORM_EPSILON) * scale[None, None]
