@@ -1,0 +1,29 @@
+"""The settings that say what to read."""
+
+from dataclasses import dataclass
+
+from .errors import DataError
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """What to read, and how."""
+
+    data: str = "sample"
+    """Training text: `sample`, `nemotron`, an hf:// path, a blend (.toml), or a local file, folder or glob."""
+    val_data: str | None = None
+    """Validation text, in the same forms. By default the files named val*, or else a part carved from the data."""
+    text_column: str = "text"
+    """The parquet column or JSON key that holds the text."""
+    tokenizer: str | None = None
+    """A tokenizer.json or a Hub model name to use, instead of training a tokenizer on the data."""
+    streams: int = 8
+    """Independent readers that share each batch. More use more cores and memory, and give different batches."""
+    outage_seconds: float = 600.0
+    """How long to keep retrying the Hub before giving up."""
+
+    def __post_init__(self) -> None:
+        if self.streams < 1:
+            raise DataError(f"--streams must be at least 1, not {self.streams}.")
+        if not self.outage_seconds >= 0:
+            raise DataError(f"--outage-seconds must be 0 or more, not {self.outage_seconds}.")

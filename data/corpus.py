@@ -1,0 +1,191 @@
+"""A corpus: the sources to train on, the text to validate on, and a record of exactly which data that is."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from threading import Event
+from typing import Any
+
+from .blend import Blend, read_blend
+from .config import DataConfig
+from .errors import DataError, check_format
+from .files import DataFile
+from .locate import locate
+from .readers import MAX_DOCUMENT_BYTES, read_blocks
+from .source import Source
+from .tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+TOKENIZER_SAMPLE_BYTES = 200_000_000
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """What `open_corpus` found."""
+
+    config: DataConfig
+    identity: dict[str, Any]
+    """JSON to store with a run, and to give back to `open_corpus` when it resumes."""
+    _blend: Blend = field(repr=False)
+    _sources: list[Source] = field(repr=False)
+    _validation: list[Source | list[str]] = field(repr=False)  # files, or carved text
+    _left_out: dict[str, str] = field(repr=False)
+
+    def describe(self) -> list[str]:
+        """Lines for the log: what was taken for what, and what was left out."""
+        lines = []
+        for entry, source in zip(self._blend.entries, self._sources, strict=True):
+            weights = f" {entry.name} (weight {' then '.join(f'{weight:g}' for weight in entry.weights)})"
+            lines.append(f"train{weights if len(self._sources) > 1 else ''}: {_summary(source.files)}")
+        for part in self._validation:
+            if isinstance(part, Source):
+                lines.append(f"validation: {_summary(part.files)}")
+        if carved := [text for part in self._validation if isinstance(part, list) for text in part]:
+            size = sum(len(text.encode()) for text in carved)
+            lines.append(f"validation: {len(carved):,} texts ({size:,} bytes) carved from the data, never trained on")
+        for why in dict.fromkeys(self._left_out.values()):
+            lines.append(f"left out ({why}): {_first_few([path for path, w in self._left_out.items() if w == why])}")
+        return lines + [f"pinned: {name} at {commit}" for name, commit in self.identity["revisions"].items()]
+
+    def sample(self, max_bytes: int) -> list[str]:
+        """Training documents of at most `max_bytes` in all, in the blend's proportions; always the same ones."""
+        budgets = [round(max_bytes * share) for share in self._blend.mean_shares(1000)]
+        with ThreadPoolExecutor(8) as pool:
+            return [text for texts in pool.map(Source.sample, self._sources, budgets) for text in texts]
+
+    def validation(self, max_bytes: int | None = None) -> list[str]:
+        """The validation documents. A cap picks the same ones every time, with an equal allowance for each source."""
+        documents: list[str] = []
+        for part in self._validation:
+            if max_bytes is None:
+                documents += _whole(part) if isinstance(part, Source) else part
+            else:
+                budget = max_bytes // len(self._validation)
+                documents += part.sample(budget) if isinstance(part, Source) else _head(part, budget)
+        return documents
+
+
+def open_corpus(config: DataConfig, identity: dict[str, Any] | None = None) -> Corpus:
+    """Finds the data, checks that it can be read, and sets validation text aside.
+
+    With the `identity` of an earlier call, reads the same Hub revisions and refuses data that differs in any other way.
+    """
+    if identity is not None:
+        check_format("The record of this run's data", identity.get("format"), FORMAT)
+    revisions = dict(identity["revisions"]) if identity else {}
+    blend = read_blend(config.data, config.text_column)
+    listings = locate(blend, config.outage_seconds, revisions)
+    left_out = {path: why for listing in listings for path, why in listing.left_out.items()}
+
+    given: list[Source] = []
+    if config.val_data is not None:
+        val_blend = read_blend(config.val_data, config.text_column)
+        for entry, listing in zip(val_blend.entries, locate(val_blend, config.outage_seconds, revisions), strict=True):
+            given.append(_validation_source(entry.path, listing.validation or listing.train, entry.column))
+    reserved = {file.location for source in given for file in source.files}
+
+    def split(index: int) -> tuple[Source, Source | list[str] | None]:
+        entry, listing = blend.entries[index], listings[index]
+        if not listing.train:
+            raise DataError(f"{entry.path} has only validation files (val*). Rename those to train on, or name one.")
+        files = [file for file in listing.train if not reserved or file.location not in reserved]
+        if not files:
+            log.warning("--val-data is the training data itself, so validation will not measure generalisation.")
+        source = Source(entry.path, tuple(files or listing.train), entry.column)
+        if given:
+            unused = (file for file in listing.validation if file.location not in reserved)
+            left_out.update({file.path: "--val-data replaces it" for file in unused})
+            return source, None
+        if listing.validation:
+            return source, _validation_source(entry.path, listing.validation, entry.column)
+        return source.carve()
+
+    with ThreadPoolExecutor(8) as pool:
+        sources, parts = zip(*pool.map(split, range(len(listings))), strict=True)
+    validation: list[Source | list[str]] = [*given, *(part for part in parts if part is not None)]
+    # Sources may overlap, so what one sets aside is kept out of them all.
+    carved = frozenset(text for source in sources for text in source.held_out)
+    sources = tuple(source.without(carved) for source in sources)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(Source.check, sources))
+
+    found = {
+        "format": FORMAT,
+        "revisions": revisions,
+        "phases": list(blend.phases),
+        "sources": {
+            entry.name: {"weights": list(entry.weights), "text_column": entry.column, **_record(source.files)}
+            for entry, source in zip(blend.entries, sources, strict=True)
+        },
+        "validation": digest([_record(p.files) if isinstance(p, Source) else p for p in validation]),
+    }
+    if identity is not None and (changes := list(_differences(identity, found))):
+        raise DataError(
+            f"This is not the data that the run began with: {'; '.join(changes)}. Use the same data, or start a new run."
+        )
+    return Corpus(config, found, blend, list(sources), validation, left_out)
+
+
+def make_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
+    """The tokenizer that the config names, whatever its size, or else one trained on a sample of the corpus."""
+    if corpus.config.tokenizer is not None:
+        return Tokenizer.from_pretrained(corpus.config.tokenizer, outage_seconds=corpus.config.outage_seconds)
+    return Tokenizer.train(corpus.sample(TOKENIZER_SAMPLE_BYTES), vocab_size)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _validation_source(name: str, files: Sequence[DataFile], column: str) -> Source:
+    source = Source(f"The validation set of {name}", tuple(files), column, passage_chars=MAX_DOCUMENT_BYTES)
+    source.check()
+    return source
+
+
+def _whole(source: Source) -> Iterator[str]:
+    return (text for file in source.files for block in read_blocks(file, source.column) for text in block.texts)
+
+
+def _head(texts: list[str], max_bytes: int) -> list[str]:
+    room = max_bytes
+    taken = [text for text in texts if (room := room - len(text.encode())) >= 0]
+    return taken or [texts[0].encode()[: max(max_bytes, 4)].decode(errors="ignore")]
+
+
+def _record(files: Sequence[DataFile]) -> dict[str, Any]:
+    """Names and sizes, and for up to 64 local files the bytes at both ends. A Hub file is fixed by its revision."""
+    ends = hashlib.sha256()
+    for file in files[:: len(files) // 64 + 1]:
+        if not file.path.startswith("hf://"):
+            with file.open(Event()) as stream:
+                ends.update(stream.read(1 << 16))
+                stream.seek(max(0, file.size - (1 << 16)))
+                ends.update(stream.read())
+    content = digest([[(file.name, file.size) for file in files], ends.hexdigest()])
+    return {"files": len(files), "bytes": sum(file.size for file in files), "digest": content}
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterable[str]:
+    for key in {**old, **new}:
+        was, now = old.get(key), new.get(key)
+        if isinstance(was, dict) and isinstance(now, dict):
+            yield from _differences(was, now, f"{prefix}{key}.")
+        elif isinstance(was, dict) or isinstance(now, dict):
+            yield f"{prefix}{key} was {'added' if now else 'removed'}"
+        elif was != now:
+            yield f"{prefix}{key} was {was}, is {now}"
+
+
+def _summary(files: Sequence[DataFile]) -> str:
+    size = sum(file.size for file in files)
+    return f"{_first_few([file.path for file in files])} ({size / 1e6:,.1f} MB)"
+
+
+def _first_few(paths: list[str]) -> str:
+    return ", ".join(paths) if len(paths) <= 3 else f"{paths[0]} ... {paths[-1]}, {len(paths):,} files"

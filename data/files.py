@@ -1,0 +1,137 @@
+"""Which files a path means, and which of them are for training."""
+
+import glob
+import io
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path, PurePosixPath
+from threading import Event
+from typing import BinaryIO
+
+from .errors import DataError
+
+FORMATS = {
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".txt", ".text"), "text"),
+}
+COMPRESSED = (".gz", ".zst", ".zstd")
+SUPPORTED = "Data files are .parquet, .jsonl or .txt, the last two also as .gz or .zst."
+_NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)([._-].*)?|.*\.md|(dataset_\w+|state)\.json")
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """One file, local or on the Hub."""
+
+    path: str  # as messages show it
+    name: str  # relative to the folder or pattern that found it, so that moving the data changes nothing
+    size: int
+    open: Callable[[Event], BinaryIO] = field(compare=False, repr=False)  # setting the event abandons retries
+
+    @property
+    def format(self) -> str:
+        return format_of(self.name) or "text"
+
+    @property
+    def location(self) -> str:
+        """The same for all the paths that lead to this file."""
+        return self.path if self.path.startswith("hf://") else os.path.realpath(self.path)
+
+    @property
+    def compressed(self) -> bool:
+        return self.name.lower().endswith(COMPRESSED)
+
+
+@dataclass
+class Listing:
+    """The files found, by role."""
+
+    train: list[DataFile] = field(default_factory=list)
+    validation: list[DataFile] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # path -> why
+
+
+def format_of(name: str) -> str | None:
+    path = PurePosixPath(name.lower())
+    return FORMATS.get(path.with_suffix("").suffix if path.suffix in COMPRESSED else path.suffix)
+
+
+def list_local(spec: str) -> Listing:
+    """Resolves a file, a folder or a glob. A path that exists is never read as a pattern."""
+    path = Path(os.path.expanduser(spec))
+    try:
+        if spec and path.is_dir():
+            return sort_out(spec, [_local(found, path) for found in _walk(path)])
+        if path.is_file():
+            return single(_local(path, path.parent))
+        if spec and path.exists():
+            raise DataError(f"{spec} is not a regular file. Training reads its data more than once: save it to a file.")
+        root = next(parent for parent in path.parents if parent.is_dir()) if spec else path
+        pattern = path.relative_to(root).as_posix()
+        matches = [root / match for match in glob.glob(pattern, root_dir=root, recursive=True)]
+        if not matches:
+            raise DataError(
+                f"No file, folder or glob match at '{spec}'. Give an existing path, `sample`, `nemotron`, "
+                "or hf://datasets/OWNER/NAME for a dataset on the Hub."
+            )
+        found = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
+        return sort_out(spec, [_local(file, root) for file in found])
+    except OSError as error:
+        raise DataError(f"Cannot read {error.filename or spec}: {error.strerror}.") from error
+
+
+def single(file: DataFile) -> Listing:
+    """A file that the user named is taken whatever its role would be in a folder."""
+    if not format_of(file.name) and PurePosixPath(file.name).suffix.lower() not in ("", ".md", ".rst", ".raw"):
+        raise DataError(f"{file.path} is not of a known type. {SUPPORTED} Convert or rename it.")
+    return Listing(train=[file])
+
+
+def sort_out(spec: str, files: list[DataFile]) -> Listing:
+    """Gives each file of a folder or a glob its role."""
+    listing = Listing()
+    for file in sorted(files, key=lambda file: file.name):
+        *folders, name = file.name.lower().split("/")
+        if any(part.startswith(".") or part == "__macosx" for part in (*folders, name)):
+            continue
+        if _NOTES.fullmatch(name):
+            listing.left_out[file.path] = "a note"
+        elif not format_of(name):
+            listing.left_out[file.path] = "not a known type"
+        elif name.startswith("test") or "test" in folders:
+            listing.left_out[file.path] = "named test*"
+        elif name.startswith("val") or {"val", "valid", "validation"}.intersection(folders):
+            listing.validation.append(file)
+        else:
+            listing.train.append(file)
+    if not listing.train and not listing.validation:
+        found = "".join(f" Left out {path}: {why}." for path, why in list(listing.left_out.items())[:3])
+        raise DataError(f"No data files in {spec}.{found} {SUPPORTED} To read a file that was left out, name it.")
+    return listing
+
+
+def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Follows links, which download caches are made of, but never into a folder that it is already inside."""
+    if (real := folder.resolve()) in above:
+        return
+    for entry in folder.iterdir():
+        if not entry.name.startswith("."):
+            yield from _walk(entry, above | {real}) if entry.is_dir() else [entry]
+
+
+def _local(path: Path, root: Path) -> DataFile:
+    size = path.stat().st_size if format_of(path.name) or path.exists() else 0
+    return DataFile(str(path), path.relative_to(root).as_posix(), size, partial(_open, path.absolute(), size))
+
+
+def _open(path: Path, size: int, stop: Event) -> BinaryIO:
+    try:
+        if path.stat().st_size != size:
+            raise DataError(f"{path} changed while it was in use. Put the original back, or start a new run.")
+        return io.BufferedReader(io.FileIO(path))
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from error

@@ -1,0 +1,75 @@
+"""Reading a source from end to end, to count it or to evaluate on it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from .blend import read_blend
+from .config import DataConfig
+from .errors import DataError
+from .files import DataFile
+from .locate import locate
+from .readers import read_blocks
+
+
+@dataclass
+class Inspection:
+    """What would be read. The first five fields count the training files, before any validation text is carved out."""
+
+    documents: int = 0
+    bytes: int = 0
+    """The UTF-8 size of the text."""
+    skipped: int = 0
+    """Null and empty texts."""
+    repaired: int = 0
+    """Texts in which lone surrogates were replaced by U+FFFD."""
+    files: list[str] = field(default_factory=list)
+    validation: "Inspection | None" = None
+    """The same counts for the validation files, if there are any."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Each file that would not be read, and why."""
+
+    def _add(self, file: DataFile, column: str) -> None:
+        self.files.append(file.path)
+        for block in read_blocks(file, column):
+            self.documents += len(block.texts)
+            self.bytes += sum(len(text.encode()) for text in block.texts)
+            self.skipped += block.skipped
+            self.repaired += block.repaired
+
+
+def inspect(config: DataConfig) -> Inspection:
+    """Reads all the text, so that the counts are exact and any bad file is found. For a Hub dataset that takes long."""
+    train, validation = Inspection(), Inspection()
+    given = _evaluation_files(config.val_data, config) if config.val_data is not None else []
+    reserved = {file.location for file, _ in given}
+    blend = read_blend(config.data, config.text_column)
+    for entry, listing in zip(blend.entries, locate(blend, config.outage_seconds, {}), strict=True):
+        train.left_out |= listing.left_out
+        for file in [file for file in listing.train if file.location not in reserved] or listing.train:
+            train._add(file, entry.column)
+        for file in listing.validation:
+            if not given:
+                validation._add(file, entry.column)
+            elif file.location not in reserved:
+                train.left_out[file.path] = "--val-data replaces it"
+    for file, column in given:
+        validation._add(file, column)
+    train.validation = validation if validation.files else None
+    return train
+
+
+def read_documents(config: DataConfig) -> Iterator[str]:
+    """Whole documents to evaluate on, in order: the validation files of `config.data`, or all of it if it has none."""
+    empty = True
+    for file, column in _evaluation_files(config.data, config):
+        for block in read_blocks(file, column):
+            empty &= not block.texts
+            yield from block.texts
+    if empty:
+        raise DataError(f"{config.data} holds no text: it has no documents, or all are empty. Check --text-column.")
+
+
+def _evaluation_files(spec: str, config: DataConfig) -> list[tuple[DataFile, str]]:
+    blend = read_blend(spec, config.text_column)
+    listings = zip(blend.entries, locate(blend, config.outage_seconds, {}), strict=True)
+    return [(file, entry.column) for entry, listing in listings for file in listing.validation or listing.train]

@@ -1,0 +1,74 @@
+"""Cutting documents into rows.
+
+A row holds `length + 1` tokens and shares its last with the next row, so every token is a target exactly once.
+"""
+
+from collections.abc import Generator, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import DataError
+from .source import CHUNK_CHARS, Chunk, Cursor, permutation
+from .text import cut
+from .tokenizer import Tokenizer
+
+
+class Pool(NamedTuple):
+    """The rows that one chunk completes, shuffled. `pack` rebuilds it from the chunk and token at which it starts."""
+
+    cursor: Cursor
+    offset: int
+    rows: NDArray[np.int32]
+    share: float  # of one epoch of the source
+
+
+def pack(
+    chunks: Iterable[Chunk], tokenizer: Tokenizer, length: int, key: tuple[int, ...], skip: int
+) -> Generator[Pool]:
+    """Tokenizes and packs a stream, leaving out its first `skip` tokens."""
+    start, rest, share = None, np.empty(0, np.int32), 0.0
+    for chunk in chunks:
+        tokens = tokenizer.encode_documents(chunk.texts)
+        size, per_token = len(tokens), chunk.share / len(tokens)
+        if start is None:
+            start, tokens = (chunk.cursor, skip), tokens[skip:]
+        share += per_token * len(tokens)
+        rows, rest = _cut_rows(np.concatenate([rest, tokens]), length)
+        if len(rows):
+            left = per_token * len(rest)
+            yield Pool(*start, rows[permutation(len(rows), *key, *chunk.cursor, 3)], share - left)
+            start, share = (chunk.cursor, size - len(rest)), left
+
+
+def validation_batches(
+    documents: Iterable[str], tokenizer: Tokenizer, *, rows: int, length: int
+) -> Iterator[NDArray[np.int32]]:
+    """Batches of shape [rows, length + 1] in which every token of every document is a target exactly once.
+
+    Only the last batch is padded, with BOS, which is never scored. The rows themselves do not depend on `rows`.
+    """
+    if rows < 1 or length < 1:
+        raise DataError(f"A batch needs at least one row of one token, not {rows} rows of {length}.")
+    size = rows * length
+    rest = np.empty(0, np.int32)
+    for tokens in _token_runs(documents, tokenizer):
+        whole, rest = _cut_rows(np.concatenate([rest, tokens]), size)
+        yield from (_cut_rows(batch, length)[0].copy() for batch in whole)
+    if len(rest) > 1:
+        yield _cut_rows(np.pad(rest, (0, size + 1 - len(rest)), constant_values=tokenizer.bos_id), length)[0].copy()
+
+
+def _token_runs(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[NDArray[np.int32]]:
+    for document in documents:
+        for index, piece in enumerate(cut(document, CHUNK_CHARS)):
+            yield tokenizer.encode_documents([piece])[index > 0 :]
+
+
+def _cut_rows(tokens: NDArray[np.int32], length: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """All the whole rows, as a view, and the tokens with which the next row begins."""
+    if len(tokens) <= length:
+        return np.empty((0, length + 1), np.int32), tokens
+    rows = np.lib.stride_tricks.sliding_window_view(tokens, length + 1)[::length]
+    return rows, tokens[len(rows) * length :]

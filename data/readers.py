@@ -1,0 +1,290 @@
+"""Parquet, JSON Lines and text files, all seen the same way.
+
+A file is a list of segments, each of which can be reached without reading the others: a row group, a range of lines,
+a whole compressed stream. A segment is read front to back in blocks of bounded size. Stored positions count segments
+and blocks, so how a file is divided is part of their format.
+"""
+
+import codecs
+import io
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
+from threading import Event
+from typing import BinaryIO, NamedTuple, cast
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from .errors import DataError
+from .files import DataFile
+
+BLOCK_BYTES = 8 << 20
+MAX_DOCUMENT_BYTES = 256 << 20
+_MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class Segment(NamedTuple):
+    weight: int  # in proportion to its text, within one file
+    blocks: int
+
+
+@dataclass
+class Block:
+    texts: list[str] = field(default_factory=list)
+    skipped: int = 0  # null and empty texts
+    repaired: int = 0  # texts whose lone surrogates became U+FFFD, which is also three bytes long
+
+    def add(self, text: str | None) -> None:
+        if text:
+            self.texts.append(text)
+        else:
+            self.skipped += 1
+
+
+class Reader(NamedTuple):
+    segments: list[Segment]
+    read: Callable[[int, int], Iterator[Block]]  # (segment, first block) -> the blocks from there to the segment's end
+
+
+@contextmanager
+def open_reader(file: DataFile, column: str, stop: Event) -> Iterator[Reader]:
+    """Opens a file. Whatever goes wrong in reading it is a `DataError` that says where."""
+    if file.format == "parquet":
+        with file.open(stop) as stream:
+            yield _parquet(file, stream, column)
+    elif file.format == "jsonl":
+        yield _json_lines(file, column, stop)
+    else:
+        yield Reader([Segment(1, 1)], lambda segment, first: _text(file, stop))
+
+
+def read_blocks(file: DataFile, column: str) -> Iterator[Block]:
+    """A whole file, in order."""
+    with open_reader(file, column, Event()) as reader:
+        for segment in range(len(reader.segments)):
+            yield from reader.read(segment, 0)
+
+
+def repair(text: str) -> str:
+    """Replaces lone surrogates, which UTF-8 cannot hold, by U+FFFD."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
+
+
+def _parquet(file: DataFile, stream: BinaryIO, column: str) -> Reader:
+    with _damage(f"{file.path}, as parquet,"):
+        parquet = pq.ParquetFile(stream, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True)
+        schema, metadata = parquet.schema_arrow, parquet.metadata
+    column = _find_column(schema.names, column, file.path)
+    kind = schema.types[schema.names.index(column)]
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    if not (str(kind) == "null" or str(kind).removeprefix("large_").removesuffix("_view") in ("string", "binary")):
+        raise DataError(f"{file.path}: column '{column}' holds {kind}, not text. Choose another with --text-column.")
+    leaf = [metadata.schema.column(i).path for i in range(metadata.num_columns)].index(column)
+    groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+    sizes = [group.column(leaf).total_uncompressed_size for group in groups]
+    # Rows per block. The cap bounds dictionary-coded columns, whose stored size says little about their text.
+    steps = [
+        max(1, min(_ceil(g.num_rows, _ceil(size + 1, BLOCK_BYTES)), 1 << 16))
+        for g, size in zip(groups, sizes, strict=True)
+    ]
+
+    def read(segment: int, first: int) -> Iterator[Block]:
+        where = f"{file.path}, row group {segment},"
+        with _damage(where):
+            batches = parquet.iter_batches(steps[segment], [segment], [column], use_threads=False)
+            rows = 0
+            for index, batch in enumerate(batches):
+                rows += batch.num_rows
+                if index >= first:
+                    yield _from_arrow(batch.column(0), where)
+        if rows != groups[segment].num_rows:
+            raise DataError(f"{where} is damaged: {rows} of its {groups[segment].num_rows} rows could be read.")
+
+    blocks = [_ceil(group.num_rows, step) for group, step in zip(groups, steps, strict=True)]
+    return Reader([Segment(size * (n > 0), n) for size, n in zip(sizes, blocks, strict=True)], read)
+
+
+def _from_arrow(array: pa.Array, where: str) -> Block:
+    array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+    block = Block()
+    for raw in array.cast(pa.large_binary()).to_pylist():
+        if raw and len(raw) > MAX_DOCUMENT_BYTES:
+            raise _too_large(where)
+        try:
+            block.add(raw and raw.decode())
+        except UnicodeDecodeError:
+            try:
+                block.add(repair(raw.decode(errors="surrogatepass")))
+                block.repaired += 1
+            except UnicodeDecodeError as error:
+                raise DataError(f"{where} holds bytes that are not UTF-8. Write the column as UTF-8 text.") from error
+    return block
+
+
+def _json_lines(file: DataFile, column: str, stop: Event) -> Reader:
+    """A line belongs to the block in which it starts. Plain UTF-8 can be entered anywhere; the rest is one segment."""
+    with _damage(file.path), _utf8(file, stop) as stream:
+        seekable = stream.seekable()
+        size = file.size if seekable else _decoded_size(file, stop)
+    blocks = _ceil(size, BLOCK_BYTES)
+    step = _ceil(size, blocks or 1)
+
+    def read(segment: int, first: int) -> Iterator[Block]:
+        with _damage(file.path), _utf8(file, stop) as stream:
+            if offset := (segment + first) * step:
+                if seekable:
+                    stream.seek(offset - 1)
+                else:
+                    for done in range(0, offset - 1, 1 << 20):
+                        stream.read(min(1 << 20, offset - 1 - done))
+                offset += len(stream.readline(MAX_DOCUMENT_BYTES + 1)) - 1
+            for index in [segment] if seekable else range(first, blocks):
+                block = Block()
+                while offset < (index + 1) * step and (line := stream.readline(MAX_DOCUMENT_BYTES + 1)):
+                    try:
+                        _add_line(block, line, column)
+                    except DataError as error:
+                        raise DataError(f"{file.path}, line {_line_at(file, offset, stop)}{error}") from None
+                    offset += len(line)
+                yield block
+
+    return Reader([Segment(1, 1)] * blocks if seekable else [Segment(1, blocks)], read)
+
+
+def _add_line(block: Block, line: bytes, column: str) -> None:
+    """Its errors continue a sentence that begins with the file and the line."""
+    if len(line) > MAX_DOCUMENT_BYTES:
+        raise _too_large(",")
+    try:
+        if not (source := line.decode(errors="surrogatepass").lstrip("\ufeff").strip()):
+            return
+        record = json.loads(source, strict=False)
+    except UnicodeDecodeError:
+        raise DataError(": not UTF-8. Save the file as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        why = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        raise DataError(f": not valid JSON ({why}). Each line must be one whole JSON object.") from None
+    if not isinstance(record, dict):
+        raise DataError(f': not a JSON object. Each line must look like {{"{column}": "..."}}.')
+    text = record[column if column in record else _find_column(list(record), column, "")]
+    if text is not None and not isinstance(text, str):
+        raise DataError(f": '{column}' holds a {type(text).__name__}, not text. Fix the line, or set --text-column.")
+    clean = text and repair(text)
+    block.repaired += clean is not text
+    block.add(clean)
+
+
+def _text(file: DataFile, stop: Event) -> Iterator[Block]:
+    with _damage(file.path), _utf8(file, stop) as stream:
+        if stream.seekable() and file.size > MAX_DOCUMENT_BYTES:
+            raise _too_large(file.path)
+        raw = bytearray()
+        while piece := stream.read(1 << 20):
+            raw += piece
+            if len(raw) > MAX_DOCUMENT_BYTES:
+                raise _too_large(file.path)
+    try:
+        text = raw.decode(errors="surrogatepass")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise DataError(f"{file.path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+    del raw
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    clean = repair(text)
+    block = Block(repaired=int(clean is not text))
+    block.add(clean)
+    yield block
+
+
+@contextmanager
+def _utf8(file: DataFile, stop: Event) -> Iterator[BinaryIO]:
+    """The file's bytes, decompressed and in UTF-8. The stream is seekable only if it needed neither."""
+    with file.open(stop) as raw:
+        stream = cast(io.BufferedReader, raw)
+        head = stream.peek(4)[:4]
+        if codec := next((codec for magic, codec in _MAGIC.items() if head.startswith(magic)), None):
+            unpacked = pa.CompressedInputStream(stream, codec)
+            stream = io.BufferedReader(_Pieces(iter(lambda: unpacked.read(1 << 16), b"")))
+        if encoding := _wide_encoding(stream.peek(256)[:256]):
+            wide = io.TextIOWrapper(stream, encoding, "surrogatepass", newline="")
+            stream = io.BufferedReader(_Pieces(iter(lambda: wide.read(1 << 16).encode(errors="surrogatepass"), b"")))
+        yield stream
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    """UTF-16 or UTF-32 by its mark; without one, UTF-16 shows as a zero in nearly every other byte."""
+    for bom, encoding in _BOMS.items():
+        if head.startswith(bom):
+            return encoding
+    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
+        if len(high) > 3 and high.count(0) > 0.7 * len(high) and low.count(0) < 0.1 * len(low):
+            return encoding
+    return None
+
+
+class _Pieces(io.RawIOBase):
+    """An iterator of bytes as a stream."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._rest = pieces, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        rest = self._rest or memoryview(next(self._pieces, b""))
+        count = min(len(buffer), len(rest))
+        buffer[:count], self._rest = rest[:count], rest[count:]
+        return count
+
+
+@lru_cache(maxsize=256)
+def _decoded_size(file: DataFile, stop: Event) -> int:
+    with _utf8(file, stop) as stream:
+        return sum(map(len, iter(lambda: stream.read(1 << 20), b"")))
+
+
+def _line_at(file: DataFile, offset: int, stop: Event) -> int:
+    with _utf8(file, stop) as stream:
+        return 1 + sum(stream.read(min(1 << 20, offset - done)).count(b"\n") for done in range(0, offset, 1 << 20))
+
+
+def _find_column(names: Sequence[str], wanted: str, where: str) -> str:
+    close = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
+    matches = [name for name in close if name == wanted] or close
+    if len(matches) != 1:
+        problem = "more than one column" if matches else "no column"
+        found = ", ".join(map(repr, islice(names, 20))) or "none"
+        raise DataError(f"{where}: {problem} named '{wanted}' (found {found}). Choose one with --text-column.")
+    return matches[0]
+
+
+@contextmanager
+def _damage(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        why = " ".join(str(error).split())
+        raise DataError(f"{where} is damaged or cut short ({why}). Replace the file, or leave it out.") from error
+
+
+def _too_large(where: str) -> DataError:
+    return DataError(f"{where} holds a document over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB. Split it up.")
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)

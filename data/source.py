@@ -1,0 +1,228 @@
+"""A set of files as an endless, shuffled sequence of text that several streams share.
+
+Each epoch lays the files end to end in a new order and gives every stream an equal span of that line. A span's ends
+fall inside a file, then inside one of its segments, then inside one of that segment's blocks. So a stream reads little
+but its own share, the streams finish an epoch together, and one file serves any number of them.
+"""
+
+import hashlib
+import logging
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count
+from threading import Event
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import DataError
+from .files import DataFile
+from .readers import Block, open_reader
+from .text import cut
+
+log = logging.getLogger(__name__)
+
+CHUNK_CHARS = 1 << 20
+PASSAGE_CHARS = 1 << 18
+_PROBE_CHARS = 1 << 24
+_HELD_OUT_SHARE = 0.05
+
+Span = tuple[float, float]
+
+
+class Cursor(NamedTuple):
+    """Where a chunk lies in its stream. Files and segments are counted in the epoch's order."""
+
+    epoch: int = 0
+    file: int = 0
+    segment: int = 0
+    block: int = 0
+    chunk: int = 0
+
+
+class Chunk(NamedTuple):
+    cursor: Cursor
+    texts: list[str]
+    share: float  # of one epoch of the whole source
+
+
+def permutation(n: int, *key: int) -> NDArray[np.intp]:
+    """A shuffle that no upgrade can change: NumPy keeps its bit generators stable, but not `Generator`'s methods."""
+    return np.argsort(np.random.PCG64([len(key), *key]).random_raw(n), kind="stable")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files read as passages: whole documents, or the pieces of one longer than `passage_chars`."""
+
+    name: str
+    files: tuple[DataFile, ...]
+    column: str
+    passage_chars: int = PASSAGE_CHARS
+    held_out: frozenset[str] = field(default=frozenset(), repr=False)
+    _reported: set[str] = field(default_factory=set, repr=False, compare=False)
+
+    def chunks(self, key: tuple[int, ...], stream: int, streams: int, start: Cursor, stop: Event) -> Generator[Chunk]:
+        """One stream's text from `start` on, without end."""
+        for epoch in count(start.epoch):
+            place = int(permutation(streams, *key, epoch, 0)[stream])
+            span = (place / streams, (place + 1) / streams)
+            for cursor, texts, share in self._blocks(key, span, max(start, Cursor(epoch)), stop):
+                groups = _group([texts[i] for i in permutation(len(texts), *key, *cursor)])
+                for index, group in enumerate(groups):
+                    if (here := cursor._replace(chunk=index)) >= start:
+                        yield Chunk(here, group, share / len(groups))
+            if stop.is_set():
+                return
+
+    def sample(self, max_bytes: int) -> list[str]:
+        """Passages from all over the source, the same at every call. All of them, if they fit; never none."""
+        keep = min(1.0, max(0.25, max_bytes / (2 * max(1, self.approximate_bytes))))
+        taken: list[str] = []
+        spare: list[str] = []  # Taking part of each block spreads the sample; the rest makes up any shortfall.
+        room, spare_room = max_bytes, max_bytes
+        for cursor, texts, _ in self._blocks((), (0.0, 1.0), Cursor(), Event()):
+            for rank, i in enumerate(permutation(len(texts), *cursor)):
+                size = len(texts[i].encode())
+                if rank < keep * len(texts):
+                    if size > room:
+                        return taken or [texts[i].encode()[: max(room, 4)].decode(errors="ignore")]
+                    taken.append(texts[i])
+                    room -= size
+                elif spare_room > 0:
+                    spare.append(texts[i])
+                    spare_room -= size
+        for text in spare:
+            if (room := room - len(text.encode())) < 0:
+                break
+            taken.append(text)
+        return taken
+
+    def carve(self) -> tuple["Source", list[str]]:
+        """Splits off validation text, by a rule that depends on the files alone.
+
+        It is the twentieth of the first 16M characters, in a fixed shuffle, that has the lowest hashes. Training then
+        skips those texts wherever they occur, so a duplicate cannot leak.
+        """
+        texts, chars = [], 0
+        for _, block, _ in self._blocks((), (0.0, 1.0), Cursor(), Event()):
+            texts += block
+            if (chars := chars + sum(map(len, block))) >= _PROBE_CHARS:
+                break
+        if not texts:
+            self.check()
+        passage_chars = self.passage_chars
+        if len(texts) < 20:  # too few documents to spare a whole one
+            passage_chars = min(passage_chars, max(256, chars // 40 + 1))
+            whole = replace(self, passage_chars=passage_chars)._blocks((), (0.0, 1.0), Cursor(), Event())
+            texts = [text for _, block, _ in whole for text in block]
+        cost: dict[str, int] = {}
+        for text in texts:
+            cost[text] = cost.get(text, 0) + len(text)
+        if len(cost) < 2:
+            raise DataError(
+                f"{self.name} has too little distinct text ({chars:,} characters) to set some aside for validation. "
+                "Add text, or give --val-data."
+            )
+        held, room = [], _HELD_OUT_SHARE * min(chars, 2 * _PROBE_CHARS)
+        for text in sorted(cost, key=lambda text: hashlib.sha256(text.encode()).digest()):
+            if cost[text] <= room:
+                held.append(text)
+                room -= cost[text]
+        held = held or [min(cost, key=cost.__getitem__)]
+        return replace(self, passage_chars=passage_chars, held_out=frozenset(held)), held
+
+    def without(self, texts: frozenset[str]) -> "Source":
+        """The same source, skipping these texts too."""
+        return self if texts <= self.held_out else replace(self, held_out=self.held_out | texts)
+
+    def check(self) -> None:
+        """Refuses a source that cannot be read or holds no text."""
+        if not self.glimpse[0]:
+            raise DataError(f"{self.name} holds no text: it has no documents, or all are empty. Check --text-column.")
+
+    @cached_property
+    def glimpse(self) -> tuple[list[str], float]:
+        """About a chunk of text, and the share of the source that it stands for."""
+        texts: list[str] = []
+        chars, share = 0, 0.0
+        for _, block, part in self._blocks((), (0.0, 1.0), Cursor(), Event()):
+            size, step = sum(map(len, block)), sum(map(len, block)) // CHUNK_CHARS + 1
+            taken = sum(map(len, block[::step]))
+            texts += block[::step]
+            chars, share = chars + taken, share + part * (taken / size if size else 1)
+            if chars >= CHUNK_CHARS // 4:
+                break
+        return texts, share
+
+    @cached_property
+    def _weights(self) -> NDArray[np.int64]:
+        packed = (file.compressed or file.format == "parquet" for file in self.files)
+        return np.array([max(1, file.size) * (3 if p else 1) for file, p in zip(self.files, packed, strict=True)])
+
+    @property
+    def approximate_bytes(self) -> int:
+        return int(self._weights.sum())
+
+    def _blocks(self, key: tuple[int, ...], span: Span, start: Cursor, stop: Event) -> Iterator[Chunk]:
+        """The passages in a span of one epoch, a block at a time, from the block that holds `start`."""
+        epoch = start.epoch
+        order = permutation(len(self.files), *key, epoch, 1)
+        for f, file_span, file_share in _divide(self._weights[order], span):
+            if f < start.file or stop.is_set():
+                continue
+            file = self.files[order[f]]
+            with open_reader(file, self.column, stop) as reader:
+                segments = permutation(len(reader.segments), *key, epoch, 2, f).tolist()
+                for s, segment_span, share in _divide([reader.segments[i].weight for i in segments], file_span):
+                    n = reader.segments[segments[s]].blocks
+                    wanted = [part for part in _divide([1] * n, segment_span) if (f, s, part[0]) >= start[1:4]]
+                    if not wanted:
+                        continue
+                    blocks = reader.read(segments[s], wanted[0][0])
+                    for b, (low, high), _ in wanted:
+                        texts = self._passages(file, next(blocks), low, high)
+                        yield Chunk(Cursor(epoch, f, s, b), texts, file_share * share * (high - low) / n)
+
+    def _passages(self, file: DataFile, block: Block, low: float, high: float) -> list[str]:
+        """The passages of a block whose middle lies in [low, high) of its characters."""
+        if (block.skipped or block.repaired) and not self._reported:
+            self._reported.add(file.path)
+            log.warning(
+                "%s: skipped %d null or empty texts, and replaced lone surrogates by U+FFFD in %d. "
+                "There may be more in %s; inspect-data counts them all.",
+                *(file.path, block.skipped, block.repaired, self.name),
+            )
+        total, done, kept = sum(map(len, block.texts)), 0, []
+        for text in block.texts:
+            for passage in cut(text, self.passage_chars):
+                if low <= (done + len(passage) / 2) / total < high and passage not in self.held_out:
+                    kept.append(passage)
+                done += len(passage)
+        return kept
+
+
+def _divide(weights: Sequence[int] | NDArray[np.int64], span: Span) -> Iterator[tuple[int, Span, float]]:
+    """The parts that a span of [0, 1) touches: each one's index, the span within it, and its share of the whole.
+
+    Neighbouring spans compute their common end by the same arithmetic, so rounding leaves no gap and no overlap.
+    """
+    edges = np.concatenate([[0], np.cumsum(weights)])
+    total = float(edges[-1])
+    low, high = span[0] * total, span[1] * total
+    for i in range(int(np.searchsorted(edges, low, "right")) - 1, int(np.searchsorted(edges, high, "left"))):
+        first, size = float(edges[i]), float(edges[i + 1] - edges[i])
+        if size:
+            yield i, (max(0.0, (low - first) / size), min(1.0, (high - first) / size)), size / total
+
+
+def _group(texts: list[str]) -> list[list[str]]:
+    """Deals texts, in order, into equal groups of at most about `CHUNK_CHARS`."""
+    total, done = sum(map(len, texts)), 0
+    groups: list[list[str]] = [[] for _ in range(-(-total // CHUNK_CHARS))]
+    for text in texts:
+        groups[done * len(groups) // total].append(text)
+        done += len(text)
+    return [group for group in groups if group]
