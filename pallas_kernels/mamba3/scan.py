@@ -8,14 +8,16 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from ..backends import Backend, Choice, choose
-from . import states, xla
+from . import pallas, states, xla
 from .operands import ScanLayout, ScanState, ScanWeights, check_operands
-from .terms import make_terms, small_fields
+from .terms import make_terms
 
 
-def choose_backend(backend: Backend, layout: ScanLayout, dtype: DTypeLike) -> Choice:
-    """The backend that `mamba3_scan` runs on the default device for a projection of `dtype`, with the reason."""
-    return choose("the Mamba-3 scan", backend, {"xla": None})
+def choose_backend(
+    backend: Backend, layout: ScanLayout, dtype: DTypeLike, shape: tuple[int, ...] | None = None
+) -> Choice:
+    """The backend that `mamba3_scan` runs on the default device for such a projection, with the reason."""
+    return choose("the Mamba-3 scan", backend, {"pallas": pallas.obstacle(layout, dtype, shape), "xla": None})
 
 
 @overload
@@ -55,15 +57,36 @@ def mamba3_scan(
     return_state: bool = False,
     backend: Backend = "auto",
 ) -> Float[Array, "rows length inner"] | tuple[Float[Array, "rows length inner"], ScanState]:
-    """Runs the Mamba-3 SISO recurrence."""
+    """Runs the Mamba-3 SISO recurrence, from a mixer's raw in-projection to the input of its out-projection.
+
+    It normalises B and C, applies every activation, rotates, scans, adds D x and gates with z. `mamba3_reference` is
+    the definition. Decays, angles and states are float32. `pallas` multiplies in bfloat16 and sums in float32. `xla`
+    computes in float32, with TF32 products on a GPU if the projection is narrower than that.
+
+    Args:
+        projection: The fields of `layout.columns`, side by side. z and x are read in place.
+        weights: The mixer's small parameters.
+        layout: The sizes.
+        starts: True at the first token of each packed document. Nothing before it reaches that token or later ones.
+        initial_state: The state after earlier tokens. The default is zero.
+        return_state: Whether to return the state after the last token too.
+        backend: A named backend runs or raises `UnsupportedError`. `choose_backend` tells what `auto` picks.
+
+    Returns:
+        y, in the projection's dtype. With `return_state`, y and the final state, in float32.
+    """
     check_operands(projection, weights, layout, starts, initial_state)
-    choose_backend(backend, layout, projection.dtype)
-    rows, length, _ = projection.shape
+    use_pallas = choose_backend(backend, layout, projection.dtype, projection.shape).name == "pallas"
     if starts is None:
-        starts = jnp.zeros((rows, length), bool)
-    terms, weight = make_terms(small_fields(projection, layout), weights, layout, starts)
-    ssm = ScanState.zeros(rows, layout).ssm if initial_state is None else states.enter(initial_state, weight)
-    y, ssm = xla.attend(projection, terms, starts, ssm, layout)
-    if not return_state:
+        starts = jnp.zeros(projection.shape[:2], bool)
+    offset = layout.columns["B"].start
+    large, small = pallas.small_fields(projection, offset) if use_pallas else (projection, projection[..., offset:])
+    terms, weight = make_terms(small, weights, layout, starts)
+    ssm = None if initial_state is None else states.enter(initial_state, weight)
+    if use_pallas:
+        y, ssm = pallas.attend(large, terms, starts, ssm, return_state)
+    else:
+        y, ssm = xla.attend(large, terms, starts, ssm, layout)
+    if ssm is None or not return_state:
         return y
     return y, states.leave(ssm, projection[:, -1], terms, starts, initial_state, layout)

@@ -50,20 +50,13 @@ class Terms(NamedTuple):
     skip: Float[Array, "rows length heads"]
 
 
-def small_fields(
-    projection: Float[Array, "rows length width"], layout: ScanLayout
-) -> Float[Array, "rows length small"]:
-    """The columns after z and x: about a tenth of the projection."""
-    return projection[..., layout.columns["B"].start :]
-
-
 def make_terms(
     small: Float[Array, "rows length small"],
     weights: ScanWeights,
     layout: ScanLayout,
     starts: Bool[Array, "rows length"],
 ) -> tuple[Terms, Float[Array, "rows heads"]]:
-    """Returns the terms, and the trapezoid's weight for the token before the first."""
+    """Takes the projection's columns from B on. Returns the terms, and the trapezoid's weight for the token before the first."""
     offset = layout.columns["B"].start
 
     def field(name: str) -> Array:

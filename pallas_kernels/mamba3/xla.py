@@ -17,7 +17,7 @@ def attend(
     projection: Float[Array, "rows length width"],
     terms: Terms,
     starts: Bool[Array, "rows length"],
-    ssm: Float[Array, "rows heads head_size state"],
+    ssm: Float[Array, "rows heads head_size state"] | None,
     layout: ScanLayout,
 ) -> tuple[Float[Array, "rows length inner"], Float[Array, "rows heads head_size state"]]:
     """Evaluates the sum in `terms`. Both states are turned so that the angle is zero where they stand."""
@@ -41,6 +41,7 @@ def attend(
 
     written = einsum("rchsp,rchsn->rchpn", x * crossings.write[..., None], key)
     per_chunk = tuple(v.swapaxes(0, 1) for v in (written, crossings.read[..., -1], turns[..., -1, :]))
+    ssm = jnp.zeros_like(written[:, 0]) if ssm is None else ssm
     ssm, entering = jax.lax.scan(cross_chunk, ssm, per_chunk)
 
     scores = einsum("rchtn,rchsn->rchts", query, key) * _pair_weights(terms, documents)

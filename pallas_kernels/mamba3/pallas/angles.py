@@ -1,0 +1,88 @@
+"""The running angles of every head, which the other three kernels read.
+
+Mosaic has no cumulative sum, so a triangular matmul stands in. Steps are wrapped to half a turn and split into two
+float16 parts, which keeps the sum as precise as float32 however large dt is. Only the result is rounded: to float16
+radians, at most 1e-3 off.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from . import tiles
+from .operands import Tables
+from .tiles import ANGLES, CHUNK, Ref, Sum, f16, f32
+
+STAGES = 4
+
+
+def running_angles(
+    tables: Tables, bounds: Int[Array, "rows chunks 3 64"]
+) -> tuple[Float[Array, "rows chunks heads 64 32"], Float[Array, "rows heads 32"]]:
+    """Returns each token's angles in radians, and the last token's again in float32 turns."""
+    rows, chunks, heads = tables.scalars.shape[:3]
+
+    def mamba3_angles(speed: Ref, scalars: Ref, bounds: Ref, angles: Ref, last: Ref, **smem: Ref) -> None:
+        row, head = lax.axis_index("row"), lax.axis_index("head")
+
+        def fetch(chunk: Array | int, slot: Array | int) -> None:
+            tiles.fetch(
+                smem["loaded"].at[slot],
+                (speed.at[row, chunk], smem["speed_s"].at[slot]),
+                (scalars.at[row, chunk, head], smem["scalars_s"].at[slot]),
+                (bounds.at[row, chunk], smem["bounds_s"].at[slot]),
+            )
+
+        def step(chunk: Array, start: Array) -> Array:
+            slot = lax.rem(chunk, STAGES)
+            plgpu.barrier_wait(smem["loaded"].at[slot])
+            scalars_s, bounds_s = smem["scalars_s"].at[slot], smem["bounds_s"].at[slot]
+            steps = _wrap(tiles.load(smem["speed_s"].at[slot]) * tiles.per_row(scalars_s.at[tiles.DT], ANGLES))
+            smem["steps_s"][...] = jnp.concatenate(tiles.split_precision(steps, f16), axis=1)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            plgpu.commit_smem()
+            before = jnp.where(tiles.earlier(bounds_s), 1.0, 0.0).astype(f16)
+            in_last = jnp.where(tiles.index(1) >= bounds_s[tiles.FIRST, CHUNK - 1], 1.0, 0.0).astype(f16)
+            partial, total, _ = tiles.multiply(Sum([(before, smem["steps_s"])]), Sum([(in_last, smem["steps_s"])]))
+            continues = tiles.per_row(bounds_s.at[tiles.CONTINUES], ANGLES) != 0
+            turns = jnp.add(*tiles.halves(partial)) + steps + jnp.where(continues, start, 0.0)
+            smem["angles_s"][...] = (_wrap(turns) * math.tau).astype(f16)
+            start = _wrap(jnp.add(*tiles.halves(total)) + start * bounds_s[tiles.CONTINUES, CHUNK - 1].astype(f32))
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(smem["angles_s"], angles.at[row, chunk, head])
+            pl.when(chunk + STAGES < chunks)(lambda: fetch(chunk + STAGES, slot))
+            return start
+
+        for slot in range(min(STAGES, chunks)):
+            fetch(slot, slot)
+        last[row, head] = lax.fori_loop(0, chunks, step, tiles.zeros(CHUNK, ANGLES))
+        plgpu.wait_smem_to_gmem(0)
+
+    angles, last = plgpu.kernel(
+        mamba3_angles,
+        out_type=(
+            jax.ShapeDtypeStruct((rows, chunks, heads, CHUNK, ANGLES), f16),
+            jax.ShapeDtypeStruct((rows, heads, CHUNK, ANGLES), f32),
+        ),
+        scratch_types={
+            "speed_s": tiles.operand_buffer(STAGES, CHUNK, ANGLES, dtype=f32),
+            "steps_s": tiles.operand_buffer(CHUNK, 2 * ANGLES, dtype=f16),
+            "angles_s": tiles.angle_buffer(),
+            "scalars_s": plgpu.SMEM((STAGES, len(tiles.SCALARS), CHUNK), f32),
+            "bounds_s": plgpu.SMEM((STAGES, len(tiles.BOUNDS), CHUNK), jnp.int32),
+            "loaded": plgpu.Barrier(num_arrivals=3, num_barriers=STAGES),
+        },
+        grid=(rows, heads),
+        grid_names=("row", "head"),
+        compiler_params=tiles.COMPILER_PARAMS,
+    )(tables.speed, tables.scalars, bounds)
+    return angles, last[:, :, 0]
+
+
+def _wrap(turns: Array) -> Array:
+    return turns - jnp.round(turns)

@@ -1,0 +1,90 @@
+"""The first backward kernel: the gradient of the state leaving each chunk.
+
+This is the only part of the backward pass that runs in order. One warpgroup walks one head of one row from its end.
+"""
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from . import tiles
+from .operands import Tables
+from .tiles import CHUNK, HEAD, STATE, Ref, Sum, bf16, f32
+
+
+def state_gradients(
+    projection: Float[Array, "rows length width"],
+    tables: Tables,
+    angles: Float[Array, "rows chunks heads 64 32"],
+    d_y: Float[Array, "rows length inner"],
+    d_final: Float[Array, "rows heads 64 128"] | None,
+    *,
+    keep_initial: bool,
+) -> tuple[Float[Array, "rows chunks heads 64 128"], Float[Array, "rows heads 64 128"] | None]:
+    """Returns the gradient of the state leaving each chunk (in bf16) and, if it is to be kept, of the initial one."""
+    rows, chunks, heads = tables.scalars.shape[:3]
+
+    def mamba3_state_gradients(
+        projection: Ref, tables: Tables, angles: Ref, d_y: Ref, d_final: Ref, d_leaving: Ref, d_initial: Ref,
+        **smem: Ref,
+    ) -> None:
+        row, head = lax.axis_index("row"), lax.axis_index("head")
+
+        def fetch(chunk: Array | int) -> None:
+            tiles.fetch(
+                smem["loaded"],
+                (tiles.window(projection, row, chunk, head), smem["raw_z"]),
+                (tiles.window(d_y, row, chunk, head), smem["raw_d_y"]),
+                (angles.at[row, chunk, head], smem["angles_s"]),
+                (tables.scalars.at[row, chunk, head, tiles.READ], smem["read_s"]),
+                (tables.query.at[row, chunk], smem["shared_query"]),
+            )
+
+        def step(done: Array, d_state: Array) -> Array:
+            chunk = chunks - 1 - done
+            smem["d_state_s"][...] = d_state.astype(bf16)
+            plgpu.barrier_wait(smem["loaded"])
+            cos, sin = tiles.cos_sin(tiles.load(smem["angles_s"]))
+            smem["query_s"][...] = tiles.head_vectors(smem["shared_query"], smem["bias_s"], cos, sin)
+            z, d_y = (tiles.load(tiles.transposed(smem[name])).astype(f32) for name in ("raw_z", "raw_d_y"))
+            d_read = (d_y * tiles.silu(z) * tiles.per_column(smem["read_s"])).astype(bf16)
+            d_state *= smem["read_s"][CHUNK - 1]
+            plgpu.commit_smem()
+            pl.when(chunk > 0)(lambda: fetch(chunk - 1))
+            plgpu.copy_smem_to_gmem(smem["d_state_s"], d_leaving.at[row, chunk, head])
+            d_state, _ = tiles.multiply(Sum([(d_read, smem["query_s"])], d_state))
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            plgpu.commit_smem()
+            return d_state
+
+        fetch(chunks - 1)
+        smem["bias_s"][...] = tables.query_bias[head]
+        plgpu.commit_smem()
+        d_state = tiles.zeros(HEAD, STATE) if d_final is None else tiles.load_direct(d_final.at[row, head])
+        d_state = lax.fori_loop(0, chunks, step, d_state)
+        if keep_initial:
+            d_initial[row, head] = d_state
+        plgpu.wait_smem_to_gmem(0)
+
+    d_leaving, d_initial = plgpu.kernel(
+        mamba3_state_gradients,
+        out_type=(
+            jax.ShapeDtypeStruct((rows, chunks, heads, HEAD, STATE), bf16),
+            jax.ShapeDtypeStruct((rows, heads, HEAD, STATE), f32) if keep_initial else None,
+        ),
+        # 70 KiB, so that three blocks share a multiprocessor.
+        scratch_types={
+            **{name: tiles.operand_buffer(CHUNK, STATE) for name in ("shared_query", "query_s", "d_state_s")},
+            **{name: tiles.window_buffer() for name in ("raw_z", "raw_d_y")},
+            "angles_s": tiles.angle_buffer(),
+            "read_s": plgpu.SMEM((CHUNK,), f32),
+            "bias_s": plgpu.SMEM((STATE,), f32),
+            "loaded": plgpu.Barrier(num_arrivals=5),
+        },
+        grid=(rows, heads),
+        grid_names=("row", "head"),
+        compiler_params=tiles.COMPILER_PARAMS,
+    )(projection, tables._replace(key=None, key_bias=None, speed=None), angles, d_y, d_final)
+    return d_leaving, d_initial

@@ -1,0 +1,126 @@
+"""The forward kernel. One warpgroup walks one head of one row, with the state in its registers."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from . import tiles
+from .operands import Tables
+from .tiles import CHUNK, HEAD, STATE, Ref, Sum, bf16, f32
+
+
+def forward(
+    projection: Float[Array, "rows length width"],
+    tables: Tables,
+    bounds: Int[Array, "rows chunks 3 64"],
+    angles: Float[Array, "rows chunks heads 64 32"],
+    initial: Float[Array, "rows heads 64 128"] | None,
+    *,
+    keep_final: bool,
+    keep_entering: bool,
+) -> tuple[
+    Float[Array, "rows length inner"],
+    Float[Array, "rows heads 64 128"] | None,
+    Float[Array, "rows chunks heads 64 128"] | None,
+]:
+    """Returns y and, if they are to be kept, the final state and the state entering each chunk (in bf16)."""
+    rows, chunks, heads = tables.scalars.shape[:3]
+
+    def mamba3_forward(
+        projection: Ref, tables: Tables, bounds: Ref, angles: Ref, initial: Ref, y: Ref, final: Ref, entering: Ref,
+        **smem: Ref,
+    ) -> None:
+        row, head = lax.axis_index("row"), lax.axis_index("head")
+        key_s, state_s, x_s, written_s = smem["key_s"], smem["state_s"], smem["x_s"], smem["written_s"]
+
+        # A step moves its inputs to registers first, so one buffer each is enough to load the next step's meanwhile.
+        def fetch(chunk: Array | int) -> None:
+            tiles.fetch(
+                smem["loaded"],
+                (tiles.window(projection, row, chunk, heads + head), smem["raw_x"]),
+                (angles.at[row, chunk, head], smem["angles_s"]),
+                (tables.scalars.at[row, chunk, head], smem["scalars_s"].at[chunk % 2]),
+                (tables.key.at[row, chunk], smem["shared_key"]),
+                (tables.query.at[row, chunk], smem["shared_query"]),
+            )
+
+        def fetch_gate(chunk: Array | int) -> None:
+            tiles.fetch(smem["gate_loaded"], (tiles.window(projection, row, chunk, head), smem["raw_z"]))
+
+        def step(chunk: Array, state: Array) -> Array:
+            scalars = smem["scalars_s"].at[chunk % 2]
+            in_document = tiles.earlier(bounds.at[row, chunk])
+            state_s[...] = state.astype(bf16)
+            plgpu.barrier_wait(smem["loaded"])
+            cos, sin = tiles.cos_sin(tiles.load(smem["angles_s"]))
+            key_s[...] = tiles.head_vectors(smem["shared_key"], smem["bias_s"].at[0], cos, sin)
+            query = tiles.head_vectors(smem["shared_query"], smem["bias_s"].at[1], cos, sin)
+            x_s[...] = x = tiles.load(smem["raw_x"])
+            written_s[...] = (x.astype(f32) * tiles.per_row(scalars.at[tiles.WRITE], HEAD)).astype(bf16)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            plgpu.commit_smem()
+            pl.when(chunk + 1 < chunks)(lambda: fetch(chunk + 1))
+            if keep_entering:
+                plgpu.copy_smem_to_gmem(state_s, entering.at[row, chunk, head])
+
+            scores, out, (weights, state) = tiles.multiply(
+                Sum([(query, tiles.transposed(key_s))]),
+                Sum([(query, tiles.transposed(state_s))]),
+                meanwhile=lambda: (tiles.pair_weights(scalars, in_document), state * scalars[tiles.READ, CHUNK - 1]),
+            )
+            out *= tiles.per_row(scalars.at[tiles.READ], HEAD)
+            out += tiles.load(x_s).astype(f32) * tiles.per_row(scalars.at[tiles.SKIP], HEAD)
+
+            def gate() -> Array:
+                plgpu.barrier_wait(smem["gate_loaded"])
+                return tiles.silu(tiles.load(smem["raw_z"]).astype(f32))
+
+            out, state, gated = tiles.multiply(
+                Sum([((scores * weights).astype(bf16), x_s)], out),
+                Sum([(tiles.transposed(written_s), key_s)], state),
+                meanwhile=gate,
+            )
+            smem["y_s"][...] = (out * gated).astype(bf16)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(smem["y_s"], tiles.window(y, row, chunk, head))
+            pl.when(chunk + 1 < chunks)(lambda: fetch_gate(chunk + 1))
+            return state
+
+        fetch(0)
+        fetch_gate(0)
+        for i, bias in enumerate((tables.key_bias, tables.query_bias)):
+            smem["bias_s"][i] = bias[head]
+        plgpu.commit_smem()
+        state = tiles.zeros(HEAD, STATE) if initial is None else tiles.load_direct(initial.at[row, head])
+        state = lax.fori_loop(0, chunks, step, state)
+        if keep_final:
+            final[row, head] = state
+        plgpu.wait_smem_to_gmem(0)
+
+    y, final, entering = plgpu.kernel(
+        mamba3_forward,
+        out_type=(
+            jax.ShapeDtypeStruct((rows, projection.shape[1], heads * HEAD), bf16),
+            jax.ShapeDtypeStruct((rows, heads, HEAD, STATE), f32) if keep_final else None,
+            jax.ShapeDtypeStruct((rows, chunks, heads, HEAD, STATE), bf16) if keep_entering else None,
+        ),
+        # 112 KiB, so that two blocks share a multiprocessor.
+        scratch_types={
+            **{name: tiles.operand_buffer(CHUNK, STATE) for name in ("shared_key", "shared_query", "key_s", "state_s")},
+            **{name: tiles.operand_buffer(CHUNK, HEAD) for name in ("x_s", "written_s")},
+            **{name: tiles.window_buffer() for name in ("raw_x", "raw_z", "y_s")},
+            "angles_s": tiles.angle_buffer(),
+            "scalars_s": plgpu.SMEM((2, len(tiles.SCALARS), CHUNK), f32),
+            "bias_s": plgpu.SMEM((2, STATE), f32),
+            "loaded": plgpu.Barrier(num_arrivals=5),
+            "gate_loaded": plgpu.Barrier(),
+        },
+        grid=(rows, heads),
+        grid_names=("row", "head"),
+        compiler_params=tiles.COMPILER_PARAMS,
+    )(projection, tables._replace(speed=None), bounds, angles, initial)
+    return y, final, entering

@@ -1,0 +1,166 @@
+"""The sizes, memory layouts and small in-kernel steps that the four kernels share.
+
+Every kernel works on 64-token tiles held in the register layout of Hopper's `wgmma`, one warpgroup per tile.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+type Ref = Any  # Pallas has no public type that covers both a reference and a view of one.
+
+CHUNK, HEAD, STATE, ANGLES = 64, 64, 128, 32
+# The rows of the table of per-token scalars. A pair s < t weighs exp2(ELAPSED[t] - SOURCE[s]).
+SCALARS = ELAPSED, SOURCE, READ, WRITE, SKIP, DT = range(6)
+# The rows of the table of document bounds: where in the chunk each token's document has its first and last token, and
+# whether it runs in from the chunk before.
+BOUNDS = FIRST, LAST, CONTINUES = range(3)
+
+bf16, f16, f32 = jnp.bfloat16, jnp.float16, jnp.float32
+TILE = plgpu.Layout.WGMMA
+
+# Pallas would put a barrier on both sides of every store. The kernels place their own: `commit_smem` is one.
+COMPILER_PARAMS = plgpu.CompilerParams(
+    approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+)
+
+
+def operand_buffer(*shape: int, dtype: DTypeLike = bf16, swizzle: int = 128) -> Any:
+    """Shared memory that `wgmma` can read. Copies to and from it need global rows in multiples of 8."""
+    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+
+
+def angle_buffer() -> Any:
+    return operand_buffer(CHUNK, ANGLES, dtype=f16, swizzle=64)
+
+
+def window_buffer(*stages: int) -> Any:
+    """Shared memory for one head's chunk of a caller's array, of any length: the copy engine clips at its end."""
+    return plgpu.SMEM((*stages, CHUNK, HEAD), bf16, transforms=(plgpu.SwizzleTransform(128),))
+
+
+def window(array: Ref, row: Array, chunk: Array | int, block: Array | int) -> Ref:
+    """A chunk of the `block`-th group of 64 columns. In the projection, z's heads come first and then x's."""
+    start = jnp.multiply(chunk, CHUNK)  # Traced, since Pallas refuses a constant slice that overhangs.
+    return array.at[row, pl.ds(start, CHUNK), pl.ds(block * HEAD, HEAD)]
+
+
+def fetch(barrier: Ref, *copies: tuple[Ref, Ref]) -> None:
+    """Starts copies from global to shared memory. Each arrives once at the barrier."""
+    for source, target in copies:
+        plgpu.copy_gmem_to_smem(source, target, barrier)
+
+
+def load(ref: Ref) -> Array:
+    return plgpu.load(ref, layout=TILE)
+
+
+def load_direct(ref: Ref) -> Array:
+    """Loads a tile from global memory without the copy engine, for what a block reads only once."""
+    return plgpu.load(ref, layout=TILE, optimized=False)
+
+
+def zeros(rows: int, columns: int) -> Array:
+    return plgpu.layout_cast(jnp.zeros((rows, columns), f32), TILE)
+
+
+def per_row(ref: Ref, columns: int) -> Array:
+    """A tile whose row i is filled with ref[i]."""
+    vector = plgpu.load(ref, layout=TILE.reduce(1), optimized=False)
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (ref.shape[0], columns), (0,)), TILE)
+
+
+def per_column(ref: Ref) -> Array:
+    """A tile whose column i is filled with ref[i]."""
+    vector = plgpu.load(ref, layout=TILE.reduce(0), optimized=False)
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (CHUNK, ref.shape[0]), (1,)), TILE)
+
+
+def index(axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, (CHUNK, CHUNK), axis, layout=TILE)
+
+
+def earlier(bounds: Ref) -> Array:
+    """True where the column's token comes before the row's, in the same document."""
+    return (index(1) < index(0)) & (index(1) >= per_row(bounds.at[FIRST], CHUNK))
+
+
+def later(bounds: Ref) -> Array:
+    """The transpose of `earlier`."""
+    return (index(1) > index(0)) & (index(1) <= per_row(bounds.at[LAST], CHUNK))
+
+
+def pair_weights(scalars: Ref, mask: Array, *, transposed: bool = False) -> Array:
+    """What the row's token reads of the column's, apart from the product of query and key."""
+    if transposed:
+        exponent = per_column(scalars.at[ELAPSED]) - per_row(scalars.at[SOURCE], CHUNK)
+    else:
+        exponent = per_row(scalars.at[ELAPSED], CHUNK) - per_column(scalars.at[SOURCE])
+    return jnp.where(mask, jnp.exp2(exponent), 0.0)
+
+
+def halves(pairs: Array) -> tuple[Array, Array]:
+    """The real and imaginary parts of the rotating channels."""
+    return pairs[:, :ANGLES], pairs[:, ANGLES : 2 * ANGLES]
+
+
+def turn(pairs: Array, cos: Array, sin: Array) -> Array:
+    real, imaginary = halves(pairs)
+    return jnp.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos], axis=1)
+
+
+def head_vectors(shared: Ref, bias: Ref, cos: Array, sin: Array) -> Array:
+    """One head's keys or queries in bf16, from the vectors that all heads share."""
+    vectors = load(shared).astype(f32) + per_column(bias)
+    return jnp.concatenate([turn(vectors, cos, sin), vectors[:, 2 * ANGLES :]], axis=1).astype(bf16)
+
+
+def cos_sin(angles: Array) -> tuple[Array, Array]:
+    angles = angles.astype(f32)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def silu(z: Array) -> Array:
+    """By way of tanh, which is one hardware instruction where a sigmoid is two."""
+    half = z * 0.5
+    return half + half * jnp.tanh(half)
+
+
+def split_precision(values: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    """Two 16-bit tiles whose sum has twice the precision of one."""
+    high = values.astype(dtype)
+    return high, (values - high.astype(f32)).astype(dtype)
+
+
+class Sum(NamedTuple):
+    """`start` plus matrix products. A left factor is in registers or shared memory, a right one in shared memory."""
+
+    products: Sequence[tuple[Array | Ref, Ref]]
+    start: Array | None = None
+
+
+def multiply(*sums: Sum, meanwhile: Callable[[], Any] = lambda: None) -> tuple[Any, ...]:
+    """Evaluates sums on the tensor cores while `meanwhile` runs. Returns them in float32, then its result."""
+
+    def run(*accumulators: Ref) -> tuple[Any, ...]:
+        for accumulator, (_, start) in zip(accumulators, sums, strict=True):
+            if start is not None:
+                accumulator[...] = start
+        for accumulator, (products, _) in zip(accumulators, sums, strict=True):
+            for left, right in products:
+                plgpu.wgmma(accumulator, left, right)
+        result = meanwhile()
+        return (*(accumulator[...] for accumulator in accumulators), result)
+
+    shapes = [(products[0][0].shape[0], products[0][1].shape[1]) for products, _ in sums]
+    return tuple(pl.run_scoped(run, *(plgpu.ACC(shape, f32) for shape in shapes)))
+
+
+def transposed(ref: Ref) -> Ref:
+    return ref.transpose((1, 0))

@@ -1,0 +1,119 @@
+"""Inputs for the scan, and its errors against the float64 recurrence."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.mamba3 import ScanLayout, ScanState, ScanWeights, mamba3_reference
+
+# Mean and spread of the raw dt and of the raw A.
+REGIMES = {
+    "typical": ((-3, 1), (0, 1)),
+    "tiny_dt": ((-12, 1), (0, 1)),
+    "huge_dt": ((8, 3), (0, 1)),
+    "no_decay": ((-3, 1), (-3e4, 1)),
+    "huge_decay": ((0, 0.3), (30, 5)),
+    "huge_dt_weak_decay": ((8, 3), (-30, 5)),
+    "wild": ((-2, 6), (0, 20)),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    layout: ScanLayout
+    rows: int
+    length: int
+    regime: str = "typical"
+    starts: tuple[int, ...] = ()  # in the first row; each later row has them one token later
+    states: bool = False
+
+    def __str__(self):
+        extras = "-packed" * bool(self.starts) + "-states" * self.states
+        return f"{self.rows}x{self.length}x{self.layout.heads}-{self.regime}{extras}"
+
+    def inputs(self, dtype, seed=0):
+        """Returns (projection, weights, initial state) and the starts. The projection's values are exact in bf16."""
+        rng, layout = np.random.default_rng(seed), self.layout
+        projection = rng.standard_normal((self.rows, self.length, layout.width), np.float32)
+        for name, (mean, spread) in zip(("dt", "A"), REGIMES[self.regime], strict=True):
+            projection[..., layout.columns[name]] = mean + spread * projection[..., layout.columns[name]]
+
+        def near(mean, spread, *shape):
+            return np.float32(rng.normal(mean, spread, shape))
+
+        heads, size = layout.heads, layout.state_size
+        weights = ScanWeights(
+            dt_bias=near(0, 0.5, heads),
+            D=near(0, 1, heads) * (1e-4 if self.regime == "tiny_dt" else 1),  # D x must not hide the scan's error
+            B_bias=near(0.5, 0.5, heads, size),
+            C_bias=near(0.5, 0.5, heads, size),
+            B_norm=near(1, 0.2, size),
+            C_norm=near(1, 0.2, size),
+        )
+        shapes = jax.eval_shape(lambda: ScanState.zeros(self.rows, layout))
+        state = ScanState(*(near(0, 1, *part.shape) for part in shapes)) if self.states else None
+        starts = np.zeros((self.rows, self.length), bool)
+        for row in range(self.rows):
+            starts[row, [t + row for t in self.starts if t + row < self.length]] = True
+        return (projection.astype(jnp.bfloat16).astype(dtype), weights, state), starts if self.starts else None
+
+
+def evaluate(scan, case, dtype):
+    """Every output and every gradient of `scan` by name, in float64. `scan` is called like `mamba3_reference`."""
+    operands, starts = case.inputs(dtype)
+
+    def outputs(starts, projection, weights, state):
+        y, final = scan(projection, weights, case.layout, starts=starts, initial_state=state)
+        if not case.states:
+            return {"y": y}
+        # An angle near zero may come back near 2 pi, so it is compared as a point on the circle.
+        angle = jnp.stack([jnp.cos(final.angle), jnp.sin(final.angle)])
+        return {"y": y, "final.ssm": final.ssm, "final.angle": angle, "final.key": final.key, "final.x": final.x}
+
+    @jax.jit
+    def run(starts, operands, cotangents):
+        values, pullback = jax.vjp(lambda *operands: outputs(starts, *operands), *operands)
+        return values, pullback({name: cotangents[name].astype(value.dtype) for name, value in values.items()})
+
+    rng = np.random.default_rng(1)
+    shapes = jax.eval_shape(outputs, starts, *operands)
+    cotangents = {name: rng.standard_normal(v.shape, np.float32).astype(jnp.bfloat16) for name, v in shapes.items()}
+    results, (d_projection, d_weights, d_state) = jax.device_get(run(starts, operands, cotangents))
+    results |= {f"grad {name}": d_projection[..., span] for name, span in case.layout.columns.items()}
+    results["grad spare columns"] = d_projection[..., case.layout.columns["angle"].stop :]
+    results |= {f"grad {name}": value for name, value in d_weights._asdict().items()}
+    if case.states:
+        results |= {f"grad initial.{name}": value for name, value in d_state._asdict().items()}
+    return {name: np.asarray(value, np.float64) for name, value in results.items()}
+
+
+def reference_in_pieces(projection, weights, layout, *, starts, initial_state, piece=256):
+    """The reference, recomputed piece by piece under `grad`, which would otherwise keep a state per token."""
+    rows, length, _ = projection.shape
+    if length % piece:
+        return mamba3_reference(projection, weights, layout, starts=starts, initial_state=initial_state)
+
+    @jax.checkpoint
+    def step(state, inputs):
+        return mamba3_reference(inputs[0], weights, layout, starts=inputs[1], initial_state=state)[::-1]
+
+    state = ScanState.zeros(rows, layout) if initial_state is None else initial_state
+    pieces = jax.tree.map(lambda v: v.reshape(rows, -1, piece, *v.shape[2:]).swapaxes(0, 1), (projection, starts))
+    state, y = jax.lax.scan(step, jax.tree.map(lambda v: v.astype(projection.dtype), state), pieces)
+    return y.swapaxes(0, 1).reshape(rows, length, -1), state
+
+
+def expected(case):
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        return evaluate(reference_in_pieces, case, np.float64)
+
+
+def relative_errors(results, truth):
+    """Where the truth is exactly zero, anything else is an infinite error."""
+    errors = {}
+    for name, value in truth.items():
+        error, size = np.linalg.norm(results[name] - value), np.linalg.norm(value)
+        errors[name] = error / size if size else (0.0 if error == 0 else np.inf)
+    return errors

@@ -1,0 +1,40 @@
+"""Runs the Mosaic GPU kernels without a GPU."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import backends
+from pallas_kernels.mamba3.pallas import tiles
+
+
+def pretend_hopper():
+    return mock.patch.object(backends, "compute_capability", lambda: (9, 0))
+
+
+def _multiply(*sums, meanwhile=lambda: None):
+    """The interpreter's wgmma takes neither a factor in registers nor an accumulator that starts from a value."""
+
+    def product(left, right):
+        left = left if isinstance(left, jax.Array) else left[...]
+        return jnp.dot(left.astype(jnp.float32), right[...].astype(jnp.float32), precision="highest")
+
+    result = meanwhile()  # First, so that a write which would race with the products spoils them.
+    totals = [sum((product(*pair) for pair in products), 0 if start is None else start) for products, start in sums]
+    return (*totals, result)
+
+
+@contextlib.contextmanager
+def interpreted():
+    """Interprets kernels on the CPU. Memory starts as NaN."""
+    with (
+        pretend_hopper(),
+        mock.patch.object(tiles, "multiply", _multiply),
+        jax.default_device(jax.devices("cpu")[0]),
+        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+    ):
+        yield
