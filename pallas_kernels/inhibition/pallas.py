@@ -1,0 +1,65 @@
+"""Inhibition as a Mosaic GPU kernel.
+
+A warp holds a whole group in its registers, so a round's two reductions are single warp instructions and the scores are
+read once whatever `k` is. Each round takes the best column that ranks after the last winner.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+WARPS, LANES = 4, 32
+SCORES_PER_BLOCK = 2048
+LOWEST, HIGHEST = -(2**31), 2**31 - 1
+
+
+def top_k(scores: jax.Array, k: int, *, interpret: bool = False) -> jax.Array:
+    """The indices of each row's `k` best scores."""
+    rows, width = scores.shape
+    block = WARPS * max(1, SCORES_PER_BLOCK // (WARPS * width))
+    blocks, rest = divmod(rows, block)
+    parts = [_whole_blocks(scores, k, block, blocks, interpret)] if blocks else []
+    if rest:  # Only these last few rows are copied.
+        tail = jnp.pad(scores[rows - rest :], ((0, block - rest), (0, 0)))
+        parts.append(_whole_blocks(tail, k, block, 1, interpret)[:, :rest])
+    return jnp.concatenate(parts, axis=1).T
+
+
+def _whole_blocks(scores: jax.Array, k: int, block: int, blocks: int, interpret: bool) -> jax.Array:
+    shape = (block, scores.shape[1])
+    vector = math.gcd(4, shape[1] // LANES)
+    tiling = plgpu.Tiling(((WARPS, LANES * vector), (vector,)))
+    layout = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+
+    def spread(per_row: jax.Array) -> jax.Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(per_row, shape, (0,)), layout)
+
+    def body(scores_ref: jax.Ref, winners_ref: jax.Ref) -> None:
+        rows = pl.ds(lax.axis_index("block") * block, block)
+        score = plgpu.load(scores_ref.at[rows], layout=layout, optimized=False)
+        index = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout)
+
+        def next_winner(place: jax.Array, last: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            last_score, last_index = map(spread, last)
+            remains = (score < last_score) | ((score == last_score) & (index > last_index))
+            best = jnp.where(remains, score, LOWEST).max(axis=1)
+            winner = jnp.where(remains & (score == spread(best)), index, HIGHEST).min(axis=1)
+            winners_ref[place, rows] = winner
+            return best, winner
+
+        top = tuple(plgpu.layout_cast(jnp.full(block, value, jnp.int32), layout.reduce(1)) for value in (HIGHEST, -1))
+        lax.fori_loop(0, k, next_winner, top)
+
+    winners: jax.Array = plgpu.kernel(
+        body,
+        out_type=jax.ShapeDtypeStruct((k, blocks * block), jnp.int32),
+        grid=(blocks,),
+        grid_names=("block",),
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+    )(scores)
+    return winners

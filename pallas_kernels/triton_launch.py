@@ -1,0 +1,47 @@
+"""The one door to jax-triton, which is optional and is imported only when a Triton kernel runs."""
+
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from pallas_kernels.backends import compute_capability
+
+
+def triton_obstacle() -> str | None:
+    """What stops a Triton kernel from running on the default device, or None."""
+    if (compute_capability() or (0, 0)) < (8, 0):
+        return "needs an NVIDIA GPU from Ampere on"
+    if not all(importlib.util.find_spec(name) for name in ("triton", "jax_triton")):
+        return "needs jax-triton (pip install 'hydra-jax[cuda]')"
+    return None
+
+
+def launch(
+    kernel: Any,
+    *,
+    read: Sequence[jax.Array],
+    update: Sequence[jax.Array] = (),
+    write: Sequence[jax.ShapeDtypeStruct],
+    grid: tuple[int, ...],
+    warps: int,
+    **constants: int,
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """Runs a kernel whose parameters are pointers to `read`, `update` and `write`, in that order, then `constants`.
+
+    There is one pipeline stage, so the compiler moves no load into an earlier iteration of a loop.
+
+    Returns:
+        The new values of `update`, and the arrays described by `write`.
+    """
+    # jax-triton takes Triton 3.6 for a build without NVIDIA support, because it lacks this tensor-map type code.
+    vars(importlib.import_module("triton.backends.nvidia.driver")).setdefault("TMA_TF32", 11)
+    import jax_triton
+
+    refs = [jax.new_ref(array) for array in update]
+    written = jax_triton.triton_call(
+        *read, *refs, kernel=kernel, out_type=list(write), grid=grid, num_warps=warps, num_stages=1, **constants
+    )
+    return [jax.freeze(ref) for ref in refs], written
