@@ -1,0 +1,213 @@
+"""Every setting of a run, and the presets. Each field is also a command-line flag."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from hydra_jax.data import DataConfig
+from hydra_jax.errors import HydraError
+
+Backend = Literal["auto", "pallas", "triton", "xla"]
+Precision = Literal["bfloat16", "float32"]
+Preset = Literal["tiny", "base"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The shape of the language model."""
+
+    vocab_size: int = 65_536
+    """Number of token ids, special tokens included. With --tokenizer, that tokenizer decides."""
+    width: int = 768
+    """Channels of the residual stream."""
+    layers: int = 12
+    """Number of blocks, each a Mamba-3 mixer and a gated MLP."""
+    mlp_width: int = 1536
+    """Hidden channels of each MLP."""
+    expand: int = 2
+    """The mixer's inner channels, as a multiple of the width."""
+    head_size: int = 64
+    """Channels per head."""
+    state_size: int = 128
+    """Channels of the keys and queries, B and C."""
+    rope_fraction: float = 0.5
+    """Share of those channels that rotate."""
+    tie_embeddings: bool = False
+    """Use the embedding matrix as the output head."""
+
+    def __post_init__(self) -> None:
+        sizes = ("vocab_size", "width", "layers", "mlp_width", "expand", "head_size", "state_size")
+        _check_positive(self, "model.", *sizes)
+        _check_share(self, "model.", "rope_fraction")
+        if self.expand * self.width % self.head_size:
+            raise HydraError(
+                f"--model.head-size ({self.head_size}) must divide --model.expand times --model.width "
+                f"({self.expand * self.width})"
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    """The update rule and its schedule."""
+
+    name: Literal["muon", "adamw"] = "muon"
+    """muon: Muon for the hidden matrices and AdamW for the rest. adamw: AdamW for everything."""
+    learning_rate: float = 3e-3
+    """Peak learning rate. Muon's updates are scaled to the size of AdamW's, so the two share it."""
+    embedding_learning_rate: float = 0.1
+    """Peak learning rate of an untied embedding, whose entries start at unit size."""
+    weight_decay: float = 0.1
+    """Decoupled weight decay of the hidden matrices and the output head."""
+    momentum: float = 0.95
+    """Muon's Nesterov momentum."""
+    beta1: float = 0.9
+    """Decay of AdamW's first moment."""
+    beta2: float = 0.95
+    """Decay of AdamW's second moment."""
+    clip_norm: float = 1.0
+    """Gradients with a larger global norm are scaled down to this one."""
+    warmup: float = 0.02
+    """Share of the steps over which the learning rate rises linearly to its peak."""
+    decay: float = 0.4
+    """Share of the steps, at the end, over which it falls linearly to zero."""
+
+    def __post_init__(self) -> None:
+        _check_positive(self, "optimizer.", "learning_rate", "embedding_learning_rate", "clip_norm")
+        _check_share(self, "optimizer.", "warmup", "decay")
+        for name in ("momentum", "beta1", "beta2"):
+            _check(self, "optimizer.", name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
+        _check(self, "optimizer.", "weight_decay", 0 <= self.weight_decay < math.inf, "zero or more")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(DataConfig):
+    """All the settings of a training run. The defaults are those of the `base` preset."""
+
+    preset: Preset = "base"
+    """The preset that supplies every other default: tiny suits a CPU, and base an H200."""
+    out: str | None = None
+    """The run's folder. By default runs/<preset>-<data>."""
+    seed: int = 0
+    """Seeds the weights and the order of the data."""
+
+    steps: int | None = None
+    """Budget in optimizer steps."""
+    tokens: int | None = None
+    """Budget in training tokens."""
+    seconds: float | None = None
+    """Budget in seconds of training steps, turned into a number of steps once by timing a few."""
+    tokens_per_parameter: float = 20.0
+    """The budget when none of --steps, --tokens and --seconds is given."""
+
+    length: int = 2048
+    """Tokens per row."""
+    batch: int = 128
+    """Rows per optimizer step."""
+    micro_batch: int = 16
+    """Most rows in one forward and backward pass. Gradients accumulate up to --batch."""
+    loss_chunk: int = 8192
+    """Most tokens whose logits exist at once."""
+    dtype: Precision = "bfloat16"
+    """Precision of the computation. Weights and optimizer state are always float32."""
+    backend: Backend = "auto"
+    """Kernels to use. A named backend runs or stops the run; it never falls back."""
+    autotune: bool = False
+    """Let XLA pick GPU kernels by timing them. It may be faster, but two compilations may then round differently."""
+
+    log_every: int = 1
+    """Steps between lines of metrics.jsonl."""
+    val_every: int = 500
+    """Steps between validations. There is always one at the end."""
+    val_batch: int = 16
+    """Rows per validation batch. It does not change the result."""
+    val_bytes: int = 4_000_000
+    """Most bytes of validation text to score. A larger set is sampled, the same way every time."""
+    checkpoint_every: int = 500
+    """Steps between checkpoints. There is always one at the end."""
+    keep_checkpoints: int = 3
+    """How many of the newest checkpoints to keep."""
+
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        budgets = [name for name in ("steps", "tokens", "seconds") if getattr(self, name) is not None]
+        if len(budgets) > 1:
+            raise HydraError(f"{' and '.join(map(flag, budgets))} each set the budget: give only one")
+        _check_positive(self, "", *budgets, "tokens_per_parameter", "length", "batch", "micro_batch", "loss_chunk")
+        _check_positive(self, "", "log_every", "val_every", "val_batch", "val_bytes")
+        _check_positive(self, "", "checkpoint_every", "keep_checkpoints")
+        _check(self, "", "seed", 0 <= self.seed < 2**31, f"between 0 and {2**31 - 1}")
+
+    @property
+    def tokens_per_step(self) -> int:
+        """Positions in one global batch."""
+        return self.batch * self.length
+
+    @property
+    def passes(self) -> int:
+        """Forward and backward passes per step: the fewest equal parts of the batch that fit the micro-batch."""
+        return next(n for n in range(1, self.batch + 1) if self.batch % n == 0 and self.batch // n <= self.micro_batch)
+
+
+def preset(name: Preset, **changes: Any) -> Config:
+    """A preset's config, with any top-level fields changed: `preset("tiny", steps=100)`."""
+    presets = {
+        "base": Config(),
+        "tiny": Config(
+            preset="tiny",
+            tokens_per_parameter=0.8,
+            length=256,
+            batch=8,
+            loss_chunk=512,
+            dtype="float32",
+            log_every=10,
+            val_batch=8,
+            checkpoint_every=100,
+            model=ModelConfig(vocab_size=4096, width=128, layers=2, mlp_width=256, head_size=64, state_size=32),
+            optimizer=OptimizerConfig(learning_rate=6e-3, embedding_learning_rate=0.2, decay=0.6),
+        ),
+    }
+    if name not in presets:
+        raise HydraError(f"there is no preset {name!r}: choose from {', '.join(presets)}")
+    return dataclasses.replace(presets[name], **changes)
+
+
+def from_dict(fields: Mapping[str, Any]) -> Config:
+    """The inverse of `dataclasses.asdict`. A field added since the dict was stored takes its default."""
+    nested = {"model": ModelConfig(**fields["model"]), "optimizer": OptimizerConfig(**fields["optimizer"])}
+    return Config(**{**fields, **nested})
+
+
+def differences(old: Any, new: Any, prefix: str = "") -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each field in which two configs differ, by dotted name."""
+    found = {}
+    for field in dataclasses.fields(old):
+        before, after = getattr(old, field.name), getattr(new, field.name)
+        if dataclasses.is_dataclass(before):
+            found.update(differences(before, after, f"{prefix}{field.name}."))
+        elif before != after:
+            found[prefix + field.name] = (before, after)
+    return found
+
+
+def flag(field: str) -> str:
+    """The command-line spelling of a dotted field name."""
+    return "--" + field.replace("_", "-")
+
+
+def _check(config: object, prefix: str, name: str, holds: bool, expected: str) -> None:
+    if not holds:
+        raise HydraError(f"{flag(prefix + name)} must be {expected}, not {getattr(config, name)}")
+
+
+def _check_positive(config: object, prefix: str, *names: str) -> None:
+    for name in names:
+        _check(config, prefix, name, 0 < getattr(config, name) < math.inf, "above zero")
+
+
+def _check_share(config: object, prefix: str, *names: str) -> None:
+    for name in names:
+        _check(config, prefix, name, 0 <= getattr(config, name) <= 1, "between 0 and 1")

@@ -1,0 +1,54 @@
+"""Sampling: one pass over the prompts, then a loop of one-token steps, all in one program on the device."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+from numpy.typing import NDArray
+
+from hydra_jax.compilation import REPEATABLE
+from hydra_jax.model import LanguageModel
+from hydra_jax.model.language_model import States
+
+MIN_PREFILL = 64
+
+
+def generate(
+    model: LanguageModel, prompts: Sequence[NDArray[np.int32]], bos: int, count: int, temperature: float, seed: int
+) -> list[list[int]]:
+    """`count` new ids after each prompt."""
+    # Prompts are padded on the left to a power of two, so few lengths compile. A start flag hides the padding.
+    prefill = max(map(len, prompts)) - 1
+    length = 1 + (max(MIN_PREFILL, 1 << (prefill - 1).bit_length()) if prefill else 0)
+    tokens = np.stack([np.pad(prompt, (length - len(prompt), 0)) for prompt in prompts])
+    starts = (tokens == bos) | (np.arange(length) == np.array([[length - len(prompt)] for prompt in prompts]))
+    new: list[list[int]] = _sample(model, tokens, starts, bos, float(temperature), seed, count=count).tolist()
+    return new
+
+
+@jax.jit(static_argnames="count", compiler_options=REPEATABLE)
+def _sample(
+    model: LanguageModel,
+    tokens: Int[Array, "rows length"],
+    starts: Bool[Array, "rows length"],
+    bos: int,
+    temperature: float,
+    seed: int,
+    count: int,
+) -> Int[Array, "rows count"]:
+    states = model.initial_states(len(tokens))
+    if tokens.shape[1] > 1:
+        _, states = model.features(tokens[:, :-1], starts[:, :-1], states)
+
+    def step(carry: tuple[Array, Array, States], index: Array) -> tuple[tuple[Array, Array, States], Array]:
+        features, states = model.features(*carry)
+        logits = model.logits(features)
+        # The Gumbel-max rule, scaled so that a temperature of zero is greedy.
+        noise = jax.random.gumbel(jax.random.fold_in(jax.random.key(seed), index), logits.shape)
+        token = jnp.argmax(logits + temperature * noise, axis=-1)
+        return (token, token == bos, states), token[:, 0]
+
+    _, new = jax.lax.scan(step, (tokens[:, -1:], starts[:, -1:], states), jnp.arange(count))
+    return new.T

@@ -1,0 +1,29 @@
+"""Opening a run for inference. It needs no training data and writes nothing."""
+
+from pathlib import Path
+from typing import get_args
+
+from flax import nnx
+
+from hydra_jax.config import Backend, Precision
+from hydra_jax.data import Tokenizer
+from hydra_jax.errors import HydraError
+from hydra_jax.inference.trained_model import TrainedModel
+from hydra_jax.model.language_model import outline, scan_layout
+from hydra_jax.training import checkpoints, run_folder
+from pallas_kernels.mamba3 import choose_backend
+
+
+def load(folder: Path, dtype: Precision, backend: Backend) -> TrainedModel:
+    if dtype not in get_args(Precision):
+        raise HydraError(f"dtype must be one of {get_args(Precision)}, not {dtype!r}.")
+    folder = folder.expanduser()
+    step = checkpoints.newest_step(folder)
+    if step is None:
+        run_folder.read_record(folder)  # Says so if this is no run at all.
+        raise HydraError(f"The run in {folder} has no checkpoint yet. Let it train until it saves one.")
+    config = checkpoints.load_record(folder, step).config
+    choose_backend(backend, scan_layout(config.model), dtype)
+    graph, shapes = outline(config.model, dtype=dtype, backend=backend)
+    module = nnx.merge(graph, checkpoints.load_weights(folder, step, shapes))
+    return TrainedModel(module, Tokenizer.load(folder / run_folder.TOKENIZER), config.length)

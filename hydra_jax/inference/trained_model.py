@@ -1,0 +1,88 @@
+"""A model together with its tokenizer: what `hydra_jax.load` returns."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+from numpy.typing import ArrayLike, NDArray
+
+from hydra_jax.compilation import REPEATABLE
+from hydra_jax.data import Tokenizer
+from hydra_jax.errors import HydraError
+from hydra_jax.inference import evaluation, generation
+from hydra_jax.model import LanguageModel
+
+
+class TrainedModel:
+    """Scores and continues text. Wherever `tokenizer.bos_id` occurs, a new document starts with no context.
+
+    Attributes:
+        module: The Flax NNX model.
+        tokenizer: The run's tokenizer.
+    """
+
+    def __init__(self, module: LanguageModel, tokenizer: Tokenizer, length: int) -> None:
+        self.module = module
+        self.tokenizer = tokenizer
+        self._length = length
+
+    def logits(self, tokens: ArrayLike) -> Float[Array, "rows length vocab"]:
+        """The float32 logits of the token after each position of `tokens`, which is [rows, length]."""
+        ids = self._ids(tokens, "tokens", ["rows", "length"])
+        logits: Array = _logits(self.module, ids, ids == self.tokenizer.bos_id)
+        return logits
+
+    def evaluate(self, documents: Iterable[str], batch: int = 8) -> evaluation.Evaluation:
+        """Scores every byte of the documents once, in `batch` rows of the training length at a time."""
+        _refuse_one_string(documents, "documents")
+        return evaluation.evaluate(self.module, self.tokenizer, documents, batch, self._length)
+
+    def generate(
+        self, prompts: Sequence[str], max_tokens: int = 32, temperature: float = 0.0, *, seed: int = 0
+    ) -> list[str]:
+        """Continues each prompt as the start of a document, for `max_tokens` or until the model starts another."""
+        _refuse_one_string(prompts, "prompts")
+        bos = self.tokenizer.bos_id
+        ids = [[bos, *self.tokenizer.encode(prompt)] for prompt in prompts]
+        rows = self.generate_tokens(ids, max_tokens, temperature, seed=seed)
+        return [self.tokenizer.decode(itertools.takewhile(lambda token: token != bos, row)) for row in rows]
+
+    def generate_tokens(
+        self, prompts: Sequence[Sequence[int]], max_tokens: int = 32, temperature: float = 0.0, *, seed: int = 0
+    ) -> list[list[int]]:
+        """Exactly `max_tokens` new ids after each prompt. No BOS is added, and a temperature of zero is greedy."""
+        if max_tokens < 0:
+            raise HydraError(f"max_tokens must be zero or more, not {max_tokens}.")
+        if not 0 <= temperature < math.inf:
+            raise HydraError(f"temperature must be zero or more, not {temperature}.")
+        if not 0 <= seed < 2**31:
+            raise HydraError(f"seed must be between 0 and {2**31 - 1}, not {seed}.")
+        ids = [self._ids(prompt, "Each prompt", ["length"]) for prompt in prompts]
+        if not ids or not max_tokens:
+            return [[] for _ in ids]
+        return generation.generate(self.module, ids, self.tokenizer.bos_id, max_tokens, temperature, seed)
+
+    def _ids(self, tokens: ArrayLike, name: str, axes: list[str]) -> NDArray[np.int32]:
+        """Checks ids on the host, since a device would silently clamp one that is out of range."""
+        expected = f"{name} must be integer ids of shape [{', '.join(axes)}], and not empty"
+        try:
+            ids = np.asarray(tokens)
+        except ValueError:
+            raise HydraError(f"{expected}, but the rows differ in length. Pad them on the right.") from None
+        if ids.ndim != len(axes) or not ids.size or ids.dtype.kind not in "iu":
+            raise HydraError(f"{expected}, but got {ids.dtype} of shape {list(ids.shape)}.")
+        vocab = self.module.config.vocab_size
+        if (outside := ids[(ids < 0) | (ids >= vocab)]).size:
+            raise HydraError(f"Token id {outside[0]} is outside the vocabulary: ids run from 0 to {vocab - 1}.")
+        return ids.astype(np.int32)
+
+
+def _refuse_one_string(texts: Iterable[str], name: str) -> None:
+    if isinstance(texts, str):
+        raise HydraError(f"{name} must be a list of strings. Put the one string in a list.")
+
+
+_logits = jax.jit(LanguageModel.__call__, compiler_options=REPEATABLE)

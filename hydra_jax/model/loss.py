@@ -1,0 +1,107 @@
+"""Losses over a large vocabulary, a chunk of tokens at a time, so that the logits never exist all at once.
+
+The chunking takes any `loss_fn(shared, inputs, labels)` that gives one float32 loss per token. All three are pytrees.
+`shared` is the same for every chunk; `inputs` and `labels` have tokens on their first axis; `labels` take no gradient.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from hydra_jax.model.layers import precision
+
+type LossFn = Callable[[Any, Any, Any], Float[Array, " tokens"]]
+
+
+def logits(head: Float[Array, "vocab width"], features: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
+    """The logits, in the dtype of the features."""
+    return jnp.einsum("...w,vw->...v", features, head, precision=precision(features))
+
+
+def cross_entropy(
+    head: Float[Array, "vocab width"], features: Float[Array, "tokens width"], targets: Int[Array, " tokens"]
+) -> Float[Array, " tokens"]:
+    """Minus the log-probability of each target."""
+    return _surprise(logits(head, features), targets)
+
+
+@jax.named_scope("loss")
+def token_losses(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, *, chunk: int) -> Float[Array, " tokens"]:
+    """Every token's loss. Differentiating it computes each chunk a second time."""
+    one_chunk = jax.checkpoint(lambda part: loss_fn(shared, *part), prevent_cse=False)
+    losses: Array = jax.lax.map(one_chunk, _split((inputs, labels), chunk))
+    return losses.reshape(-1)[: _count(inputs)]
+
+
+@jax.named_scope("loss")
+def total_loss(
+    loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, shares: Float[Array, " tokens"], *, chunk: int
+) -> Float[Array, ""]:
+    """The sum of `shares * losses`, with `shares` held constant. Each chunk's gradient is taken with its value."""
+    return _total(loss_fn, shared, *_split((inputs, labels, jax.lax.stop_gradient(shares)), chunk))
+
+
+def _count(tree: Any) -> int:
+    return len(jax.tree.leaves(tree)[0])
+
+
+def _split(tree: Any, chunk: int) -> Any:
+    """Cuts the first axis into the fewest equal chunks, filling the last with zeros."""
+    chunks = -(-_count(tree) // chunk)
+
+    def split(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, -len(x) % chunks)] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(chunks, -1, *x.shape[1:])
+
+    return jax.tree.map(split, tree)
+
+
+def _chunk_total(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, shares: Array) -> Array:
+    return jnp.sum(shares * loss_fn(shared, inputs, labels))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _total(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, shares: Array) -> Array:
+    return jnp.sum(jax.lax.map(lambda part: _chunk_total(loss_fn, shared, *part), (inputs, labels, shares)))
+
+
+def _total_forward(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, shares: Array) -> tuple[Array, Any]:
+    def one_chunk(sums: Any, part: Any) -> tuple[Any, tuple[Array, Any]]:
+        total, (d_shared, d_inputs) = jax.value_and_grad(_chunk_total, argnums=(1, 2))(loss_fn, shared, *part)
+        return jax.tree.map(jnp.add, sums, d_shared), (total, d_inputs)
+
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), shared)
+    sums, (totals, d_inputs) = jax.lax.scan(one_chunk, zeros, (inputs, labels, shares))
+    return jnp.sum(totals), (jax.tree.map(lambda d, x: d.astype(x.dtype), sums, shared), d_inputs)
+
+
+def _total_backward(loss_fn: LossFn, gradients: Any, cotangent: Array) -> tuple[Any, ...]:
+    return *jax.tree.map(lambda d: (cotangent * d).astype(d.dtype), gradients), None, None
+
+
+_total.defvjp(_total_forward, _total_backward)
+
+
+# The hand-written gradient rebuilds the softmax from the logits. JAX's would store a float32 copy and scatter into it.
+@jax.custom_vjp
+def _surprise(scores: Float[Array, "tokens vocab"], targets: Int[Array, " tokens"]) -> Float[Array, " tokens"]:
+    return _surprise_forward(scores, targets)[0]
+
+
+def _surprise_forward(scores: Array, targets: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+    normaliser = jax.nn.logsumexp(scores.astype(jnp.float32), axis=-1)
+    chosen = jnp.take_along_axis(scores, targets[:, None], axis=-1)[:, 0]
+    return normaliser - chosen, (scores, targets, normaliser)
+
+
+def _surprise_backward(saved: tuple[Array, Array, Array], cotangent: Array) -> tuple[Array, None]:
+    scores, targets, normaliser = saved
+    error = jnp.exp(scores - normaliser[:, None]) - jax.nn.one_hot(targets, scores.shape[-1], dtype=jnp.float32)
+    return (cotangent[:, None] * error).astype(scores.dtype), None
+
+
+_surprise.defvjp(_surprise_forward, _surprise_backward)

@@ -1,0 +1,56 @@
+"""The Mamba-3 mixer: a projection, the scan, and a projection back."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float
+
+from hydra_jax.model.layers import Linear
+from pallas_kernels.backends import Backend
+from pallas_kernels.mamba3 import ScanLayout, ScanState, ScanWeights, mamba3_scan
+
+DT_RANGE = (1e-3, 1e-1)
+
+
+class Mamba3(nnx.Module):
+    """A Mamba-3 SISO layer with float32 weights, which computes in the dtype of its input."""
+
+    def __init__(
+        self, width: int, layout: ScanLayout, *, backend: Backend = "auto", output_gain: float = 1.0, rngs: nnx.Rngs
+    ) -> None:
+        self.layout = layout
+        self.backend = backend
+        self.in_proj = Linear(width, layout.width, rngs=rngs)
+        self.out_proj = Linear(layout.heads * layout.head_size, width, gain=output_gain, rngs=rngs)
+
+        low, high = map(math.log, DT_RANGE)
+        dt = jnp.exp(jax.random.uniform(rngs.params(), (layout.heads,), jnp.float32, low, high))
+        self.dt_bias = nnx.Param(jnp.log(jnp.expm1(dt)))  # The inverse of softplus.
+        self.D = nnx.Param(jnp.ones(layout.heads, jnp.float32))
+        self.B_bias = nnx.Param(jnp.ones((layout.heads, layout.state_size), jnp.float32))
+        self.C_bias = nnx.Param(jnp.ones((layout.heads, layout.state_size), jnp.float32))
+        self.B_norm = nnx.Param(jnp.ones(layout.state_size, jnp.float32))
+        self.C_norm = nnx.Param(jnp.ones(layout.state_size, jnp.float32))
+
+    @jax.named_scope("mixer")
+    def __call__(
+        self,
+        x: Float[Array, "rows length width"],
+        starts: Bool[Array, "rows length"] | None = None,
+        state: ScanState | None = None,
+    ) -> tuple[Float[Array, "rows length width"], ScanState | None]:
+        """Mixes along the length, starting afresh wherever `starts` is true.
+
+        Given a state, it carries on from there and returns the next one. Given None, it computes none.
+        """
+        weights = ScanWeights(*(getattr(self, name)[...] for name in ScanWeights._fields))
+        operands = (self.in_proj(x), weights, self.layout)
+        if state is None:
+            y = mamba3_scan(*operands, starts=starts, backend=self.backend)
+        else:
+            y, state = mamba3_scan(
+                *operands, starts=starts, initial_state=state, return_state=True, backend=self.backend
+            )
+        return self.out_proj(y), state

@@ -1,0 +1,43 @@
+"""What a run shows on stderr: a progress bar in a terminal or a notebook, and plain lines in a log."""
+
+import contextlib
+import datetime
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from hydra_jax.training.metrics import Line
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._is_live = self._console.is_interactive or self._console.is_jupyter
+        columns = BarColumn(bar_width=None), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=self._console, disable=not self._is_live, redirect_stdout=False)
+        self._task = self._bar.add_task("")
+        self._steps = 0
+
+    def note(self, text: str) -> None:
+        self._console.print(text)
+
+    @contextlib.contextmanager
+    def progress(self, done: int, steps: int) -> Iterator[None]:
+        self._steps = steps
+        self._bar.update(self._task, completed=done, total=steps)
+        with self._bar:
+            yield
+
+    def step(self, line: Line, seconds_left: float) -> None:
+        text = (
+            f"{line['step']}/{self._steps}  loss {line['loss']:.3f}  ppl {line['ppl']:,.1f}  "
+            f"{line['tokens_per_s']:,.0f} tok/s  MFU {line['mfu']:.1%}  "
+            f"{datetime.timedelta(seconds=round(seconds_left))} left"
+        )
+        self._bar.update(self._task, completed=line["step"], description=text)
+        if not self._is_live:
+            self.note(f"step {text}")
+
+    def validation(self, line: Line) -> None:
+        self.note(f"step {line['step']}: validation {line['val_bpb']:.4f} bits per byte, loss {line['val_loss']:.3f}")

@@ -1,0 +1,91 @@
+"""Watches the steps go by without making the device wait."""
+
+import math
+import time
+from typing import NamedTuple
+
+import jax
+
+from hydra_jax.errors import HydraError
+from hydra_jax.inference.evaluation import Evaluation, perplexity
+from hydra_jax.training import hardware
+from hydra_jax.training.display import Display
+from hydra_jax.training.metrics import Line, MetricsFile
+from hydra_jax.training.run_folder import Record
+from hydra_jax.training.step import StepMetrics
+
+
+class Launched(NamedTuple):
+    """A step that the device has been given, and may still be running."""
+
+    step: int
+    metrics: StepMetrics
+    rate: float
+    waited: float
+
+
+class Monitor:
+    """Checks, times and logs steps. It reads each one after the next is launched, so the device always has work."""
+
+    def __init__(self, record: Record, file: MetricsFile, display: Display, began: float) -> None:
+        self._config, self._last_step = record.config, record.steps
+        self._file, self._display = file, display
+        self._device = jax.local_devices()[0]
+        self._peak_tokens_per_s = hardware.peak_flops(self._device) / hardware.flops_per_token(self._config.model)
+        self._began: float | None = began
+        self._start_up: Line = {}
+        self._running: Launched | None = None
+        self._steps, self._seconds, self._waited = 0, 0.0, 0.0  # Since the last line.
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        """Leaves the time since the last finished step out of the speed."""
+        self._clock = time.perf_counter()
+
+    def add(self, launched: Launched) -> None:
+        self.wait()
+        self._running = launched
+        # The first step is timed alone, and a CPU may finish a step before its launch returns.
+        if self._began is not None or self._device.platform == "cpu":
+            self.wait()
+
+    def wait(self) -> None:
+        """Waits for the step in flight. Raises if it was not finite, so call this before saving."""
+        if self._running is None:
+            return
+        (step, metrics, rate, waited), self._running = self._running, None
+        loss, grad_norm = map(float, jax.device_get(metrics))
+        now = time.perf_counter()
+        if not math.isfinite(loss + grad_norm):
+            raise HydraError(
+                f"Training diverged at step {step}: the loss is {loss} and the gradient norm {grad_norm}. That step "
+                "is in no checkpoint. Try a lower --optimizer.learning-rate."
+            )
+        self._steps += 1
+        self._seconds += now - self._clock
+        self._waited += waited
+        self._clock = now
+        if self._began is not None:
+            self._start_up, self._began = {"seconds_to_first_step": now - self._began}, None
+        if step % self._config.log_every == 0 or step in (1, self._last_step):
+            line = {"step": step, "loss": loss, "ppl": perplexity(loss), "grad_norm": grad_norm}
+            self._log(line | {"learning_rate": rate * self._config.optimizer.learning_rate})
+
+    def validated(self, step: int, result: Evaluation) -> None:
+        line = {"step": step, "val_bpb": result.bpb, "val_loss": result.loss, "val_ppl": result.ppl}
+        self._file.append(line)
+        self._display.validation(line)
+
+    def _log(self, line: Line) -> None:
+        tokens_per_s = self._steps * self._config.tokens_per_step / self._seconds
+        line |= {
+            "tokens": line["step"] * self._config.tokens_per_step,
+            "tokens_per_s": tokens_per_s,
+            "mfu": tokens_per_s / self._peak_tokens_per_s,
+            "data_wait": self._waited / self._seconds,
+            "peak_memory_gib": hardware.peak_memory_gib(self._device),
+            **self._start_up,
+        }
+        self._file.append(line)
+        self._display.step(line, (self._last_step - line["step"]) * self._seconds / self._steps)
+        self._steps, self._seconds, self._waited, self._start_up = 0, 0.0, 0.0, {}

@@ -1,0 +1,80 @@
+"""The update rule and its learning-rate schedule."""
+
+import collections
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from hydra_jax.config import Config, OptimizerConfig
+from hydra_jax.model import Weights
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic, which takes singular values to about 0.7-1.2.
+NEWTON_SCHULZ_STEPS = 5
+ADAMW_UPDATE_RMS = 0.2
+ADAM_EPSILON = 1e-10  # Gradients of a mean over 262,144 tokens are small enough for 1e-8 to damp them.
+
+
+def schedule(config: OptimizerConfig, step: int, steps: int) -> float:
+    """The learning rate of `step`, counted from 1, as a share of the peak: warm-up, hold, and decay to zero."""
+    rising = step / max(config.warmup * steps, 1)
+    falling = (steps + 1 - step) / max(config.decay * steps, 1)
+    return min(rising, 1.0, falling)
+
+
+def make_optimizer(config: Config) -> optax.GradientTransformation:
+    """The updates at the peak learning rate, from gradients that are already clipped."""
+    options = config.optimizer
+
+    def descend(direction: optax.GradientTransformation, rate: float, decay: float) -> optax.GradientTransformation:
+        return optax.chain(direction, optax.add_decayed_weights(decay), optax.scale(-rate))
+
+    adam = optax.scale_by_adam(options.beta1, options.beta2, ADAM_EPSILON)
+    muon = optax.chain(optax.trace(options.momentum, nesterov=True), _scale_by_orthogonalizing(config.dtype))
+    rules = {
+        "hidden": descend(muon if options.name == "muon" else adam, options.learning_rate, options.weight_decay),
+        "head": descend(adam, options.learning_rate, options.weight_decay),
+        "embedding": descend(adam, options.embedding_learning_rate, 0.0),
+        "other": descend(adam, options.learning_rate, 0.0),
+    }
+    return optax.partition(rules, roles)
+
+
+def roles(weights: Weights) -> Any:
+    """Each weight's update rule. It goes by name, since embeddings and per-head biases are two-dimensional too."""
+    by_name = {"kernel": "hidden", "head": "head", "embedding": "embedding" if "head" in weights else "head"}
+    return jax.tree.map_with_path(lambda path, _: by_name.get(path[-1].key, "other"), weights)
+
+
+def orthogonalize(matrices: Float[Array, "count m n"], dtype: DTypeLike) -> Float[Array, "count m n"]:
+    """Moves each matrix's singular values close to one, by Newton-Schulz iterations in `dtype`."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT, dtype).mT
+    a, b, c = NEWTON_SCHULZ
+    x: Array = (matrices / (jnp.linalg.norm(matrices, axis=(1, 2), keepdims=True) + 1e-12)).astype(dtype)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = a * x + (b * gram + c * (gram @ gram)) @ x
+    return x
+
+
+def _scale_by_orthogonalizing(dtype: DTypeLike) -> optax.GradientTransformation:
+    """Muon's direction, at the size of an AdamW update. Matrices of one shape share their matmuls."""
+
+    @jax.named_scope("muon")
+    def update(updates: Any, _: Any) -> Any:
+        matrices, structure = jax.tree.flatten(updates)
+        by_shape = collections.defaultdict(list)
+        for index, matrix in enumerate(matrices):
+            by_shape[matrix.shape].append(index)
+        for shape, indices in by_shape.items():
+            directions = orthogonalize(jnp.stack([matrices[index] for index in indices]), dtype)
+            for index, direction in zip(indices, directions, strict=True):
+                matrices[index] = direction.astype(jnp.float32) * (ADAMW_UPDATE_RMS * math.sqrt(max(shape)))
+        return structure.unflatten(matrices)
+
+    return optax.stateless(update)
