@@ -82,7 +82,7 @@ class Batches:
         per_stream, low, high = rows // streams, index * rows // hosts, (index + 1) * rows // hosts
         mine = range(low // per_stream, math.ceil(high / per_stream))
         run = {"rows": rows, "length": length, "seed": seed, "streams": streams}
-        content = {"data": digest(corpus.identity["sources"]), "tokenizer": tokenizer.digest[:16]}
+        content = {"data": digest(corpus.identity), "tokenizer": tokenizer.digest[:16]}
         start: Position = {"format": FORMAT, "step": 0, "run": run | content, "streams": {}}
         if position is not None:
             check_position(position, start["run"], mine)

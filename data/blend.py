@@ -1,13 +1,13 @@
 """Blends: TOML files that mix sources by their share of the tokens."""
 
 import math
-import os
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .errors import DataError
+from .files import expand
 
 _HERE = Path(__file__).parent
 
@@ -43,7 +43,7 @@ class Blend:
 def read_blend(spec: str, column: str) -> Blend:
     """The blend that `--data` names. Anything but a blend file is a blend of one."""
     if spec == "nemotron" or spec.lower().endswith(".toml"):
-        path = _HERE / "nemotron.toml" if spec == "nemotron" else Path(os.path.expanduser(spec))
+        path = _HERE / "nemotron.toml" if spec == "nemotron" else expand(spec)
         try:
             raw = path.read_bytes()
             table = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
@@ -82,7 +82,7 @@ def _parse(table: dict[str, Any], folder: Path, column: str) -> Blend:
 def _locate(path: str, folder: Path) -> str:
     if path == "sample":
         return str(_HERE / "sample")
-    return path if "://" in path or folder == Path() else str(folder / os.path.expanduser(path))
+    return path if "://" in path or folder == Path() else str(folder / expand(path))
 
 
 def _numbers(value: object, what: str) -> tuple[float, ...]:

@@ -16,6 +16,7 @@ from .files import DataFile
 from .locate import locate
 from .readers import MAX_DOCUMENT_BYTES, read_blocks
 from .source import Source
+from .text import head
 from .tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ class Corpus:
                 documents += _whole(part) if isinstance(part, Source) else part
             else:
                 budget = max_bytes // len(self._validation)
-                documents += part.sample(budget) if isinstance(part, Source) else _head(part, budget)
+                documents += part.sample(budget) if isinstance(part, Source) else head(part, budget)
         return documents
 
 
@@ -126,7 +127,7 @@ def open_corpus(config: DataConfig, identity: dict[str, Any] | None = None) -> C
     }
     if identity is not None and (changes := list(_differences(identity, found))):
         raise DataError(
-            f"This is not the data that the run began with: {'; '.join(changes)}. Use the same data, or start a new run."
+            f"The data differs from the run's: {'; '.join(changes)}. Use the same data, or start a new run."
         )
     return Corpus(config, found, blend, list(sources), validation, left_out)
 
@@ -150,12 +151,6 @@ def _validation_source(name: str, files: Sequence[DataFile], column: str) -> Sou
 
 def _whole(source: Source) -> Iterator[str]:
     return (text for file in source.files for block in read_blocks(file, source.column) for text in block.texts)
-
-
-def _head(texts: list[str], max_bytes: int) -> list[str]:
-    room = max_bytes
-    taken = [text for text in texts if (room := room - len(text.encode())) >= 0]
-    return taken or [texts[0].encode()[: max(max_bytes, 4)].decode(errors="ignore")]
 
 
 def _record(files: Sequence[DataFile]) -> dict[str, Any]:

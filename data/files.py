@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
-from threading import Event
+from threading import Event, Lock
 from typing import BinaryIO
 
 from .errors import DataError
@@ -20,7 +20,8 @@ FORMATS = {
 }
 COMPRESSED = (".gz", ".zst", ".zstd")
 SUPPORTED = "Data files are .parquet, .jsonl or .txt, the last two also as .gz or .zst."
-_NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)([._-].*)?|.*\.md|(dataset_\w+|state)\.json")
+_TEXT_WHEN_NAMED = (".md", ".rst", ".raw")
+_NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)(\.txt)?|readme[._ -].*txt|.*\.md")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class DataFile:
     name: str  # relative to the folder or pattern that found it, so that moving the data changes nothing
     size: int
     open: Callable[[Event], BinaryIO] = field(compare=False, repr=False)  # setting the event abandons retries
+    # Streams that share a file take turns at its costly steps, and keep what the first one learned.
+    lock: Lock = field(default_factory=Lock, compare=False, repr=False)
+    learned: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def format(self) -> str:
@@ -60,9 +64,13 @@ def format_of(name: str) -> str | None:
     return FORMATS.get(path.with_suffix("").suffix if path.suffix in COMPRESSED else path.suffix)
 
 
+def expand(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
+
+
 def list_local(spec: str) -> Listing:
     """Resolves a file, a folder or a glob. A path that exists is never read as a pattern."""
-    path = Path(os.path.expanduser(spec))
+    path = expand(spec)
     try:
         if spec and path.is_dir():
             return sort_out(spec, [_local(found, path) for found in _walk(path)])
@@ -70,48 +78,59 @@ def list_local(spec: str) -> Listing:
             return single(_local(path, path.parent))
         if spec and path.exists():
             raise DataError(f"{spec} is not a regular file. Training reads its data more than once: save it to a file.")
-        root = next(parent for parent in path.parents if parent.is_dir()) if spec else path
+        root = next((parent for parent in path.parents if parent.is_dir()), path)
         pattern = path.relative_to(root).as_posix()
-        matches = [root / match for match in glob.glob(pattern, root_dir=root, recursive=True)]
+        matches = spec and (_glob(root, pattern) or _glob(root, pattern.replace("[", "[[]")))
         if not matches:
             raise DataError(
                 f"No file, folder or glob match at '{spec}'. Give an existing path, `sample`, `nemotron`, "
                 "or hf://datasets/OWNER/NAME for a dataset on the Hub."
             )
         found = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
-        return sort_out(spec, [_local(file, root) for file in found])
+        return sort_out(spec, [_local(file, root) for file in found], pattern=True)
     except OSError as error:
         raise DataError(f"Cannot read {error.filename or spec}: {error.strerror}.") from error
 
 
 def single(file: DataFile) -> Listing:
     """A file that the user named is taken whatever its role would be in a folder."""
-    if not format_of(file.name) and PurePosixPath(file.name).suffix.lower() not in ("", ".md", ".rst", ".raw"):
+    if not format_of(file.name) and PurePosixPath(file.name).suffix.lower() not in ("", *_TEXT_WHEN_NAMED):
         raise DataError(f"{file.path} is not of a known type. {SUPPORTED} Convert or rename it.")
     return Listing(train=[file])
 
 
-def sort_out(spec: str, files: list[DataFile]) -> Listing:
-    """Gives each file of a folder or a glob its role."""
-    listing = Listing()
+def sort_out(spec: str, files: list[DataFile], *, pattern: bool = False) -> Listing:
+    """Gives each file of a folder or a glob its role. A glob that asks for *.md, or only for test files, gets them."""
+    listing, tests = Listing(), []
+    files = [file for file in files if not re.search(r"(^|/)(\.|__MACOSX/)", file.name)]
+    named = pattern and spec.lower().endswith(_TEXT_WHEN_NAMED)
+    data = (name for file in files if format_of(name := file.name.lower()) and not _NOTES.fullmatch(name))
+    only_json = all(name.endswith(".json") for name in data)
     for file in sorted(files, key=lambda file: file.name):
         *folders, name = file.name.lower().split("/")
-        if any(part.startswith(".") or part == "__macosx" for part in (*folders, name)):
-            continue
-        if _NOTES.fullmatch(name):
+        if not named and _NOTES.fullmatch(name):
             listing.left_out[file.path] = "a note"
-        elif not format_of(name):
+        elif not named and not format_of(name):
             listing.left_out[file.path] = "not a known type"
+        elif name.endswith(".json") and not only_json:
+            listing.left_out[file.path] = "a .json beside other data files"
         elif name.startswith("test") or "test" in folders:
-            listing.left_out[file.path] = "named test*"
+            tests.append(file)
         elif name.startswith("val") or {"val", "valid", "validation"}.intersection(folders):
             listing.validation.append(file)
         else:
             listing.train.append(file)
+    if pattern and not listing.train and not listing.validation:
+        listing.train, tests = tests, []
+    listing.left_out |= {file.path: "named test*" for file in tests}
     if not listing.train and not listing.validation:
         found = "".join(f" Left out {path}: {why}." for path, why in list(listing.left_out.items())[:3])
         raise DataError(f"No data files in {spec}.{found} {SUPPORTED} To read a file that was left out, name it.")
     return listing
+
+
+def _glob(root: Path, pattern: str) -> list[Path]:
+    return [root / match for match in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207  (skips hidden)
 
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:

@@ -11,7 +11,6 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import islice
 from threading import Event
 from typing import BinaryIO, NamedTuple, cast
@@ -21,6 +20,7 @@ import pyarrow.parquet as pq
 
 from .errors import DataError
 from .files import DataFile
+from .text import repair
 
 BLOCK_BYTES = 8 << 20
 MAX_DOCUMENT_BYTES = 256 << 20
@@ -65,7 +65,7 @@ def open_reader(file: DataFile, column: str, stop: Event) -> Iterator[Reader]:
     elif file.format == "jsonl":
         yield _json_lines(file, column, stop)
     else:
-        yield Reader([Segment(1, 1)], lambda segment, first: _text(file, stop))
+        yield Reader([Segment(1, 1)], lambda segment, first: map(_text, [file], [stop]))
 
 
 def read_blocks(file: DataFile, column: str) -> Iterator[Block]:
@@ -73,15 +73,6 @@ def read_blocks(file: DataFile, column: str) -> Iterator[Block]:
     with open_reader(file, column, Event()) as reader:
         for segment in range(len(reader.segments)):
             yield from reader.read(segment, 0)
-
-
-def repair(text: str) -> str:
-    """Replaces lone surrogates, which UTF-8 cannot hold, by U+FFFD."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return text
 
 
 def _parquet(file: DataFile, stream: BinaryIO, column: str) -> Reader:
@@ -151,7 +142,11 @@ def _json_lines(file: DataFile, column: str, stop: Event) -> Reader:
                 else:
                     for done in range(0, offset - 1, 1 << 20):
                         stream.read(min(1 << 20, offset - 1 - done))
-                offset += len(stream.readline(MAX_DOCUMENT_BYTES + 1)) - 1
+                offset -= 1
+                while tail := stream.readline(1 << 20):  # of a line that began in an earlier block
+                    offset += len(tail)
+                    if tail.endswith(b"\n") or (seekable and offset >= (segment + 1) * step):
+                        break
             for index in [segment] if seekable else range(first, blocks):
                 block = Block()
                 while offset < (index + 1) * step and (line := stream.readline(MAX_DOCUMENT_BYTES + 1)):
@@ -188,8 +183,8 @@ def _add_line(block: Block, line: bytes, column: str) -> None:
     block.add(clean)
 
 
-def _text(file: DataFile, stop: Event) -> Iterator[Block]:
-    with _damage(file.path), _utf8(file, stop) as stream:
+def _text(file: DataFile, stop: Event) -> Block:
+    with file.lock, _damage(file.path), _utf8(file, stop) as stream:
         if stream.seekable() and file.size > MAX_DOCUMENT_BYTES:
             raise _too_large(file.path)
         raw = bytearray()
@@ -197,17 +192,17 @@ def _text(file: DataFile, stop: Event) -> Iterator[Block]:
             raw += piece
             if len(raw) > MAX_DOCUMENT_BYTES:
                 raise _too_large(file.path)
-    try:
-        text = raw.decode(errors="surrogatepass")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise DataError(f"{file.path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
-    del raw
+        try:
+            text = raw.decode(errors="surrogatepass")
+        except UnicodeDecodeError as error:
+            line = raw.count(b"\n", 0, error.start) + 1
+            raise DataError(f"{file.path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+        del raw
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     clean = repair(text)
     block = Block(repaired=int(clean is not text))
     block.add(clean)
-    yield block
+    return block
 
 
 @contextmanager
@@ -252,10 +247,12 @@ class _Pieces(io.RawIOBase):
         return count
 
 
-@lru_cache(maxsize=256)
 def _decoded_size(file: DataFile, stop: Event) -> int:
-    with _utf8(file, stop) as stream:
-        return sum(map(len, iter(lambda: stream.read(1 << 20), b"")))
+    with file.lock:
+        if "size" not in file.learned:
+            with _utf8(file, stop) as stream:
+                file.learned["size"] = sum(map(len, iter(lambda: stream.read(1 << 20), b"")))
+    return file.learned["size"]
 
 
 def _line_at(file: DataFile, offset: int, stop: Event) -> int:

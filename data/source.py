@@ -10,7 +10,7 @@ import logging
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import count
+from itertools import count, zip_longest
 from threading import Event
 from typing import NamedTuple
 
@@ -20,13 +20,13 @@ from numpy.typing import NDArray
 from .errors import DataError
 from .files import DataFile
 from .readers import Block, open_reader
-from .text import cut
+from .text import cut, head
 
 log = logging.getLogger(__name__)
 
 CHUNK_CHARS = 1 << 20
 PASSAGE_CHARS = 1 << 18
-_PROBE_CHARS = 1 << 24
+_SURVEY_CHARS = 1 << 24
 _HELD_OUT_SHARE = 0.05
 
 Span = tuple[float, float]
@@ -78,46 +78,24 @@ class Source:
                 return
 
     def sample(self, max_bytes: int) -> list[str]:
-        """Passages from all over the source, the same at every call. All of them, if they fit; never none."""
-        keep = min(1.0, max(0.25, max_bytes / (2 * max(1, self.approximate_bytes))))
-        taken: list[str] = []
-        spare: list[str] = []  # Taking part of each block spreads the sample; the rest makes up any shortfall.
-        room, spare_room = max_bytes, max_bytes
-        for cursor, texts, _ in self._blocks((), (0.0, 1.0), Cursor(), Event()):
-            for rank, i in enumerate(permutation(len(texts), *cursor)):
-                size = len(texts[i].encode())
-                if rank < keep * len(texts):
-                    if size > room:
-                        return taken or [texts[i].encode()[: max(room, 4)].decode(errors="ignore")]
-                    taken.append(texts[i])
-                    room -= size
-                elif spare_room > 0:
-                    spare.append(texts[i])
-                    spare_room -= size
-        for text in spare:
-            if (room := room - len(text.encode())) < 0:
-                break
-            taken.append(text)
-        return taken
+        """Passages from several places in the source, the same at every call. All of them, if they fit."""
+        texts = self._survey(max_bytes)
+        return head((texts[i] for i in permutation(len(texts))), max_bytes)
 
     def carve(self) -> tuple["Source", list[str]]:
         """Splits off validation text, by a rule that depends on the files alone.
 
-        It is the twentieth of the first 16M characters, in a fixed shuffle, that has the lowest hashes. Training then
-        skips those texts wherever they occur, so a duplicate cannot leak.
+        Of the passages in a fixed survey, it is the twentieth with the lowest hashes. Training then skips those texts
+        wherever they occur, so a duplicate cannot leak.
         """
-        texts, chars = [], 0
-        for _, block, _ in self._blocks((), (0.0, 1.0), Cursor(), Event()):
-            texts += block
-            if (chars := chars + sum(map(len, block))) >= _PROBE_CHARS:
-                break
+        texts = self._survey(_SURVEY_CHARS)
+        chars = sum(map(len, texts))
         if not texts:
             self.check()
         passage_chars = self.passage_chars
         if len(texts) < 20:  # too few documents to spare a whole one
             passage_chars = min(passage_chars, max(256, chars // 40 + 1))
-            whole = replace(self, passage_chars=passage_chars)._blocks((), (0.0, 1.0), Cursor(), Event())
-            texts = [text for _, block, _ in whole for text in block]
+            texts = replace(self, passage_chars=passage_chars)._survey(_SURVEY_CHARS)
         cost: dict[str, int] = {}
         for text in texts:
             cost[text] = cost.get(text, 0) + len(text)
@@ -126,7 +104,7 @@ class Source:
                 f"{self.name} has too little distinct text ({chars:,} characters) to set some aside for validation. "
                 "Add text, or give --val-data."
             )
-        held, room = [], _HELD_OUT_SHARE * min(chars, 2 * _PROBE_CHARS)
+        held, room = [], _HELD_OUT_SHARE * min(chars, 2 * _SURVEY_CHARS)
         for text in sorted(cost, key=lambda text: hashlib.sha256(text.encode()).digest()):
             if cost[text] <= room:
                 held.append(text)
@@ -162,9 +140,16 @@ class Source:
         packed = (file.compressed or file.format == "parquet" for file in self.files)
         return np.array([max(1, file.size) * (3 if p else 1) for file, p in zip(self.files, packed, strict=True)])
 
-    @property
-    def approximate_bytes(self) -> int:
-        return int(self._weights.sum())
+    def _survey(self, chars: int) -> list[str]:
+        """At least `chars` characters, or all there are, taking blocks from up to eight files in turn."""
+        parts = [replace(self, files=self.files[i::8]) for i in range(min(8, len(self.files)))]
+        texts: list[str] = []
+        for blocks in zip_longest(*(part._blocks((), (0.0, 1.0), Cursor(), Event()) for part in parts)):
+            found = [text for block in blocks if block for text in block.texts]
+            texts += found
+            if (chars := chars - sum(map(len, found))) <= 0:
+                break
+        return texts
 
     def _blocks(self, key: tuple[int, ...], span: Span, start: Cursor, stop: Event) -> Iterator[Chunk]:
         """The passages in a span of one epoch, a block at a time, from the block that holds `start`."""
@@ -182,12 +167,12 @@ class Source:
                     if not wanted:
                         continue
                     blocks = reader.read(segments[s], wanted[0][0])
-                    for b, (low, high), _ in wanted:
-                        texts = self._passages(file, next(blocks), low, high)
-                        yield Chunk(Cursor(epoch, f, s, b), texts, file_share * share * (high - low) / n)
+                    for b, block_span, _ in wanted:
+                        texts, part = self._passages(file, next(blocks), *block_span)
+                        yield Chunk(Cursor(epoch, f, s, b), texts, file_share * share * part / n)
 
-    def _passages(self, file: DataFile, block: Block, low: float, high: float) -> list[str]:
-        """The passages of a block whose middle lies in [low, high) of its characters."""
+    def _passages(self, file: DataFile, block: Block, low: float, high: float) -> tuple[list[str], float]:
+        """The passages of a block whose middle lies in [low, high) of its characters, and their part of it."""
         if (block.skipped or block.repaired) and not self._reported:
             self._reported.add(file.path)
             log.warning(
@@ -195,13 +180,15 @@ class Source:
                 "There may be more in %s; inspect-data counts them all.",
                 *(file.path, block.skipped, block.repaired, self.name),
             )
-        total, done, kept = sum(map(len, block.texts)), 0, []
+        total, done, inside, kept = sum(map(len, block.texts)), 0, 0, []
         for text in block.texts:
             for passage in cut(text, self.passage_chars):
-                if low <= (done + len(passage) / 2) / total < high and passage not in self.held_out:
-                    kept.append(passage)
+                if low <= (done + len(passage) / 2) / total < high:
+                    inside += len(passage)
+                    if passage not in self.held_out:
+                        kept.append(passage)
                 done += len(passage)
-        return kept
+        return kept, inside / total if total else high - low
 
 
 def _divide(weights: Sequence[int] | NDArray[np.int64], span: Span) -> Iterator[tuple[int, Span, float]]:

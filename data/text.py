@@ -1,10 +1,32 @@
-"""Cutting long texts where it changes no token."""
+"""Making any text safe to tokenize."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 # Greedy prefixes: each finds the last line start, or else the last word end, in the range that it is given.
 _BREAKS = (re.compile(r".*\S\n\n?(?=\w)", re.DOTALL), re.compile(r".*\S(?= \S)", re.DOTALL))
+
+
+def repair(text: str) -> str:
+    """Replaces lone surrogates, which UTF-8 cannot hold, by U+FFFD. Text without any comes back as the same object."""
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
+
+
+def head(texts: Iterable[str], max_bytes: int) -> list[str]:
+    """The first texts that fit in `max_bytes`. If they fill under half of it, the start of the next one is added."""
+    taken, room = [], max_bytes
+    for text in texts:
+        if len(raw := text.encode()) > room:
+            start = raw[: max(0, room)].decode(errors="ignore") if 2 * room > max_bytes else ""
+            return [*taken, start] if start else taken
+        taken.append(text)
+        room -= len(raw)
+    return taken
 
 
 def cut(text: str, limit: int) -> Iterator[str]:

@@ -8,17 +8,15 @@ import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .errors import DataError, check_format
-from .readers import repair
-from .text import cut
-
-if TYPE_CHECKING:
-    from .pretrained import Pretrained
+from .files import expand
+from .pretrained import Pretrained
+from .text import cut, repair
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +35,7 @@ class Tokenizer:
 
     def __init__(self, stored: dict[str, Any]) -> None:
         self._stored = stored
-        self._engine: _Tiktoken | Pretrained
-        if stored["kind"] == "tiktoken":
-            self._engine = _Tiktoken(stored)
-        else:
-            from .pretrained import Pretrained
-
-            self._engine = Pretrained(stored["tokenizer"])
+        self._engine = _Tiktoken(stored) if stored["kind"] == "tiktoken" else Pretrained(stored["tokenizer"])
         self.bos_id: int = self._engine.bos_id
         self.vocab_size: int = len(self._engine.pieces)
         self.token_bytes: NDArray[np.int32] = np.array([len(piece) for piece in self._engine.pieces], np.int32)
@@ -64,7 +56,7 @@ class Tokenizer:
         tokens = [base64.b64encode(token).decode() for token in dict.fromkeys(bytes(token) for token, _ in ranked)]
         if len(tokens) + 1 < vocab_size:
             log.warning(
-                "The text fills only %d of the %d vocabulary ids. The rest stay unused; a smaller vocabulary is faster.",
+                "The text fills only %d of the %d vocabulary ids. The rest stay unused: fewer would be faster.",
                 *(len(tokens) + 1, vocab_size),
             )
         pattern = trainer.get_pattern()
@@ -73,7 +65,7 @@ class Tokenizer:
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], *, outage_seconds: float = 600.0) -> Self:
         """Takes a `tokenizer.json` (ours or the `tokenizers` library's), a folder with one, or a Hub model's name."""
-        path = Path(name).expanduser()
+        path = expand(name)
         if path.exists() or path.suffix == ".json":
             return cls.load(path / "tokenizer.json" if path.is_dir() else path)
         from .hub import Hub
