@@ -25,8 +25,8 @@ def top_k(scores: jax.Array, k: int, *, interpret: bool = False) -> jax.Array:
     parts = [_whole_blocks(scores, k, block, blocks, interpret)] if blocks else []
     if rest:  # Only these last few rows are copied.
         tail = jnp.pad(scores[rows - rest :], ((0, block - rest), (0, 0)))
-        parts.append(_whole_blocks(tail, k, block, 1, interpret)[:, :rest])
-    return jnp.concatenate(parts, axis=1).T
+        parts.append(_whole_blocks(tail, k, block, 1, interpret)[:rest])
+    return jnp.concatenate(parts)
 
 
 def _whole_blocks(scores: jax.Array, k: int, block: int, blocks: int, interpret: bool) -> jax.Array:
@@ -38,7 +38,7 @@ def _whole_blocks(scores: jax.Array, k: int, block: int, blocks: int, interpret:
     def spread(per_row: jax.Array) -> jax.Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(per_row, shape, (0,)), layout)
 
-    def body(scores_ref: jax.Ref, winners_ref: jax.Ref) -> None:
+    def body(scores_ref: jax.Ref, winners_ref: jax.Ref, staged_ref: jax.Ref) -> None:
         rows = pl.ds(lax.axis_index("block") * block, block)
         score = plgpu.load(scores_ref.at[rows], layout=layout, optimized=False)
         index = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout)
@@ -48,18 +48,22 @@ def _whole_blocks(scores: jax.Array, k: int, block: int, blocks: int, interpret:
             remains = (score < last_score) | ((score == last_score) & (index > last_index))
             best = jnp.where(remains, score, LOWEST).max(axis=1)
             winner = jnp.where(remains & (score == spread(best)), index, HIGHEST).min(axis=1)
-            winners_ref[place, rows] = winner
+            staged_ref[pl.ds(place * block, block)] = winner
             return best, winner
 
         top = tuple(plgpu.layout_cast(jnp.full(block, value, jnp.int32), layout.reduce(1)) for value in (HIGHEST, -1))
         lax.fori_loop(0, k, next_winner, top)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staged_ref, winners_ref.at[lax.axis_index("block")])
+        plgpu.wait_smem_to_gmem(0)
 
     winners: jax.Array = plgpu.kernel(
         body,
-        out_type=jax.ShapeDtypeStruct((k, blocks * block), jnp.int32),
+        out_type=jax.ShapeDtypeStruct((blocks, k * block), jnp.int32),
+        scratch_types=[plgpu.SMEM((k * block,), jnp.int32)],
         grid=(blocks,),
         grid_names=("block",),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     )(scores)
-    return winners
+    return winners.reshape(blocks, k, block).swapaxes(1, 2).reshape(-1, k)

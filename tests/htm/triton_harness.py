@@ -38,6 +38,10 @@ def interpreting():
     def call(function, *args, **kwargs):
         return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
 
+    def splat(_, block, scalar):
+        """The interpreter's own gives a scalar comparison the dtype of its operands, which is then no mask."""
+        return interpreter.TensorHandle(np.full(block.shape, scalar.data), scalar.dtype.scalar)
+
     def launch(kernel, *, read, update=(), write, grid, warps, **constants):
         updated = [np.array(array, order="C") for array in update]
         written = [np.full(array.shape, 0x5A, array.dtype) for array in write]
@@ -46,6 +50,7 @@ def interpreting():
             mock.patch.object(triton.JITFunction, "__call__", call),
             mock.patch.object(interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs)),
             mock.patch.object(interpreter.GridExecutor, "_restore_args_dev"),
+            mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat),
             contextlib.ExitStack() as stack,
         ):
             stack.callback(interpreter._patch_lang(tl.sum.fn).restore)  # tl.sum and its kin call tl.core directly
