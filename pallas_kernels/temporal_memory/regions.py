@@ -1,10 +1,10 @@
 """What a temporal memory stores and emits, and the constants that every backend shares."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int32, UInt8, UInt16, UInt32
+from jaxtyping import Array, Bool, Float, Int32, UInt8, UInt16, UInt32
 
 # A synapse is 16 bits: permanence (5), source column within its group (6), source cell (5).
 CELL_BITS, SOURCE_BITS = 5, 11
@@ -30,6 +30,11 @@ class Rule:
     """Synapses from winner cells that let a segment learn, in place of a new one."""
     forget: bool = True
     """Whether a new sequence starts with an empty region. Otherwise it keeps the segments learned so far."""
+
+    @classmethod
+    def for_groups(cls, groups: int, *, forget: bool) -> Self:
+        """The default thresholds, a half and three eighths, for any number of groups."""
+        return cls(-(-groups // 2), -(-3 * groups // 8), forget)
 
 
 class Regions(NamedTuple):
@@ -60,11 +65,16 @@ class Activity(NamedTuple):
     winners: UInt8[Array, "rows length groups"]
     """The winner cell of each active column."""
     bursting: Bool[Array, "rows length groups"]
-    """Whether the column was unpredicted. The mean over groups is the anomaly score."""
+    """Whether the column was unpredicted."""
     successors: Int32[Array, "rows length votes"]
     """Labels that followed this timestep's label before, or -1. A vote for each cell of each voting group."""
     levels: UInt8[Array, "rows length votes"]
     """0 for no vote, else 1 plus the context that matched before the label, in 32nds of a timestep."""
+
+    @property
+    def anomaly(self) -> Float[Array, "rows length"]:
+        """The share of the active columns that were not predicted."""
+        return self.bursting.mean(-1, dtype=jnp.float32)
 
 
 def empty_regions(rows: int, *, groups: int = 32, columns: int = 64, cells: int = 32, voters: int = 2) -> Regions:

@@ -1,0 +1,91 @@
+"""The branch in a training loop. It needs only tokens, so it runs several steps ahead, with enough rows to fill a GPU."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, Int32
+
+from hydra_jax.htm.branch import Codes, HtmState, Recall, learn, recall
+from hydra_jax.htm.config import HtmConfig
+from hydra_jax.htm.pooler import Sdrs
+from pallas_kernels.backends import Backend
+
+
+class HasTokens(Protocol):
+    """A training batch."""
+
+    @property
+    def tokens(self) -> Int32[Array, "rows length+1"]: ...
+
+
+def with_recall[Batch: HasTokens](
+    batches: Iterable[Batch],
+    config: HtmConfig,
+    state: HtmState,
+    fingerprints: Sdrs,
+    *,
+    step: int,
+    bos: int,
+    backend: Backend = "auto",
+) -> Iterator[tuple[Batch, Recall, HtmState]]:
+    """Yields each batch, the recall for its inputs `tokens[:, :-1]`, and the state once it has been trained on.
+
+    `step` is the number of steps behind `state`. A run resumed from any yielded state goes on bit for bit, however far
+    ahead either run looked. If the batches' rows are sharded over a mesh, so is the recall, and the state is replicated.
+    """
+    batches = iter(batches)
+    for first in batches:
+        sharding = first.tokens.sharding
+        ahead = min(config.period, max(1, config.regions // sharding.shard_shape(first.tokens.shape)[0]))
+        span = [first, *itertools.islice(batches, min(ahead, config.period - step % config.period) - 1)]
+        tokens = [batch.tokens for batch in span]
+        run, update, place = _programs(config, bos, backend, sharding)
+        state, fingerprints = place((state, fingerprints))
+        # A short span is filled up, so that there is one compiled shape.
+        results = run(state.codes, state.counts, tokens + tokens[:1] * (ahead - len(span)))
+        for batch, (recalled, counts) in zip(span, results, strict=False):
+            step += 1
+            state = state._replace(counts=counts)
+            if step % config.period == 0:
+                state = update(state, fingerprints)
+            yield batch, recalled, state
+
+
+@functools.lru_cache(maxsize=8)
+def _programs(
+    config: HtmConfig, bos: int, backend: Backend, sharding: jax.sharding.Sharding
+) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+    """Functions that run a span of steps, end a period, and put arrays on every device."""
+    axes = next(iter(sharding.spec), None) if isinstance(sharding, NamedSharding) else None
+
+    def run(codes: Codes, counts: Array, span: list[Array]) -> list[tuple[Recall, Array]]:
+        inputs = jnp.stack(span)[..., :-1]
+        flat = inputs.reshape(-1, inputs.shape[-1])
+        recalled = recall(config, codes, flat, flat == bos, backend=backend)
+        seen = jax.vmap(lambda tokens: jnp.bincount(tokens.ravel(), length=len(counts)))(inputs)
+        # The cap keeps a count from wrapping round, however long the period.
+        totals = jnp.minimum(counts[None] + jnp.cumsum(lax.psum(seen, axes) if axes else seen, axis=0), 2**30)
+        parts = zip(*(jnp.split(array, len(span)) for array in recalled), strict=True)
+        return [(Recall(*part), total) for part, total in zip(parts, totals, strict=True)]
+
+    update = functools.partial(learn, backend=backend)
+    if not isinstance(sharding, NamedSharding):
+        return jax.jit(run), update, jax.device_put
+
+    whole, rows = PartitionSpec(), PartitionSpec(axes)
+    on_shards = functools.partial(jax.shard_map, mesh=sharding.mesh, check_vma=False)
+
+    def run_on_shards(codes: Codes, counts: Array, span: list[Array]) -> Any:
+        return on_shards(run, in_specs=(whole, whole, rows), out_specs=[(rows, whole)] * len(span))(codes, counts, span)
+
+    return (
+        jax.jit(run_on_shards),
+        jax.jit(on_shards(update, in_specs=whole, out_specs=whole)),
+        functools.partial(jax.device_put, device=NamedSharding(sharding.mesh, whole)),
+    )

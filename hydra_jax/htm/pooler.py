@@ -1,0 +1,167 @@
+"""The spatial pooler: it turns any sparse binary input into a fixed number of active columns.
+
+All of its arithmetic is in integers, so every device, backend and order of the inputs gives the same bits.
+"""
+
+import dataclasses
+import functools
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int32, Integer, UInt16
+
+from hydra_jax.errors import HydraError
+from hydra_jax.htm import storage
+from hydra_jax.htm.config import PoolerConfig
+from pallas_kernels.backends import Backend
+from pallas_kernels.inhibition import inhibit
+
+MAX_PERMANENCE, CONNECTED = 2**16 - 1, 2**15
+SCORE_UNIT = 256  # Boosts, thresholds and scores are in 256ths.
+SHARE_UNIT = 4096  # Duties and other shares are in 4096ths, which leaves room in an int32 for MAX_BATCH inputs.
+MAX_BATCH = 2**19 - 2**10
+MAX_THRESHOLD = 2**12 * SCORE_UNIT
+DUTY_UPDATES = 4  # A duty is a moving average over about this many updates.
+CHUNK = 4096  # Inputs are made dense this many at a time.
+
+type Sdrs = Integer[Array | np.ndarray, "count bits"]
+"""Sparse inputs: each lists its bits that are on. Entries out of range, such as -1, are padding."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SpatialPooler:
+    """An immutable pooler, and a pytree. `learn` returns the next one."""
+
+    config: PoolerConfig = dataclasses.field(metadata={"static": True})
+    permanences: UInt16[Array, "columns inputs"]
+    """0 for an input outside the column's pool."""
+    duties: Int32[Array, " columns"]
+    """The share of recent inputs that the column won, in 4096ths."""
+    boosts: Int32[Array, " columns"]
+    """What a column's overlap is multiplied by, in 256ths."""
+    thresholds: Int32[Array, " columns"]
+    """What is then taken from it, in 256ths."""
+
+    @classmethod
+    def create(cls, config: PoolerConfig, *, inputs: int, seed: int | Array = 0) -> Self:
+        """A pooler for inputs of `inputs` bits. Each column pools a random half, and half of those start connected."""
+        columns = config.groups * config.columns
+        bits = jax.random.bits(jax.random.key(seed), (columns, inputs), jnp.uint32)
+        return cls(
+            config,
+            permanences=jnp.where(bits >> 31 == 1, jnp.maximum(bits.astype(jnp.uint16), 1), 0),
+            duties=jnp.full(columns, _fair_duty(config), jnp.int32),
+            boosts=jnp.full(columns, SCORE_UNIT, jnp.int32),
+            thresholds=jnp.zeros(columns, jnp.int32),
+        )
+
+    @functools.partial(jax.jit, static_argnames="backend")
+    def __call__(self, sdrs: Sdrs, *, backend: Backend = "auto") -> Int32[Array, "count groups winners"]:
+        """The active columns for each input, counted within their group. The pooler does not change."""
+        _check(sdrs)
+        connected = (self.permanences >= CONNECTED).astype(jnp.int8)
+
+        def compete(chunk: Array) -> Array:
+            dense = _dense(chunk, connected.shape[1])
+            overlaps = jnp.einsum("ni,ci->nc", dense, connected, preferred_element_type=jnp.int32)
+            scores = overlaps * self.boosts[None] - self.thresholds[None]
+            winners: Array = inhibit(scores, groups=self.config.groups, k=self.config.winners, backend=backend)
+            return winners
+
+        winners: Array = lax.map(compete, _chunks(sdrs))
+        return winners.reshape(-1, *winners.shape[2:])[: len(sdrs)]
+
+    @jax.jit
+    def learn(
+        self,
+        sdrs: Sdrs,
+        winners: Integer[Array, "count groups winners"],
+        present: Bool[Array, " count"] | None = None,
+    ) -> Self:
+        """One update from a batch of inputs and the columns that they activated.
+
+        A column moves by the mean of the Hebbian steps of its wins, so the size of the batch does not set the rate.
+        `present` leaves some inputs out.
+        """
+        config, (columns, inputs) = self.config, self.permanences.shape
+        _check(sdrs)
+        if winners.shape != (len(sdrs), config.groups, config.winners):
+            raise HydraError(f"winners must be what the pooler gave for these {len(sdrs)} inputs, not {winners.shape}")
+        if len(sdrs) > MAX_BATCH:
+            raise HydraError(f"the pooler learns from at most {MAX_BATCH} inputs at once, not {len(sdrs)}")
+        present = jnp.ones(len(sdrs), bool) if present is None else present
+        active = winners.astype(jnp.int32) + config.columns * jnp.arange(config.groups)[None, :, None]
+        active = jnp.where(present[:, None], active.reshape(len(sdrs), config.groups * config.winners), -1)
+
+        def count(sums: tuple[Array, Array], chunk: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
+            won, on = _dense_columns(chunk[0], columns), _dense_columns(chunk[1], inputs)
+            together = jnp.einsum("cn,in->ci", won, on, preferred_element_type=jnp.int32)
+            return (sums[0] + won.sum(1, dtype=jnp.int32), sums[1] + together), None
+
+        zeros = jnp.zeros(columns, jnp.int32), jnp.zeros((columns, inputs), jnp.int32)
+        (wins, together), _ = lax.scan(count, zeros, (_chunks(active), _chunks(sdrs)))
+
+        increment, decrement = (round(rate * MAX_PERMANENCE) for rate in (config.increment, config.decrement))
+        change = _divide((increment + decrement) * _share(together, wins[:, None]), SHARE_UNIT) - decrement
+        adapted = jnp.clip(self.permanences.astype(jnp.int32) + change, 1, MAX_PERMANENCE).astype(jnp.uint16)
+        permanences = jnp.where((self.permanences > 0) & (wins[:, None] > 0), adapted, self.permanences)
+
+        fair, seen = _fair_duty(config), present.any()
+        rates = _share(wins, present.sum())
+        duties = jnp.where(seen, self.duties + _divide(rates - self.duties, DUTY_UPDATES), self.duties)
+        boosts = np.round(SCORE_UNIT * np.exp(config.boost * (1 - np.arange(SHARE_UNIT + 1) / fair))).astype(np.int32)
+        rise = _divide(round(config.adaptation * SCORE_UNIT) * (jnp.minimum(rates, 4 * fair) - fair), fair)
+        thresholds = jnp.clip(self.thresholds + jnp.where(seen, rise, 0), -MAX_THRESHOLD, MAX_THRESHOLD)
+        return type(self)(config, permanences, duties, jnp.asarray(boosts)[duties], thresholds)
+
+    def save(self, path: storage.PathLike) -> None:
+        """Writes one file, which `load` reads."""
+        arrays = {name: value for name, value in vars(self).items() if name != "config"}
+        storage.write(path, "spatial pooler", dataclasses.asdict(self.config), arrays)
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> Self:
+        """Reads what `save` wrote."""
+        settings, arrays = storage.read(path, "spatial pooler")
+        return cls(PoolerConfig(**settings), **jax.device_put(arrays))
+
+
+def _check(sdrs: Sdrs) -> None:
+    if sdrs.ndim != 2 or not jnp.issubdtype(sdrs.dtype, jnp.integer):
+        raise HydraError(
+            f"inputs must be [count, bits] indices of the bits that are on, not {sdrs.dtype}{list(sdrs.shape)}"
+        )
+
+
+def _fair_duty(config: PoolerConfig) -> int:
+    return max(1, round(SHARE_UNIT * config.winners / config.columns))
+
+
+def _divide(numerator: Array, denominator: Array | int) -> Array:
+    """Rounds to the nearest integer."""
+    return (numerator + denominator // 2) // denominator
+
+
+def _share(part: Array, whole: Array) -> Array:
+    return _divide(part * SHARE_UNIT, jnp.maximum(whole, 1))
+
+
+def _chunks(sdrs: Sdrs) -> Int32[Array, "chunks chunk bits"]:
+    size = min(CHUNK, max(1, len(sdrs)))
+    padded = jnp.pad(sdrs.astype(jnp.int32), ((0, -len(sdrs) % size), (0, 0)), constant_values=-1)
+    return padded.reshape(len(padded) // size, size, sdrs.shape[1])
+
+
+def _dense(sdrs: Array, size: int) -> Array:
+    rows = jnp.arange(len(sdrs))[:, None]
+    return jnp.zeros((len(sdrs), size), jnp.int8).at[rows, sdrs].set(1, mode="drop", wrap_negative_indices=False)
+
+
+def _dense_columns(sdrs: Array, size: int) -> Array:
+    """The transpose of `_dense`, built directly: int8 matmuls are fast only along the last axis of both operands."""
+    columns = jnp.arange(len(sdrs))[:, None]
+    return jnp.zeros((size, len(sdrs)), jnp.int8).at[sdrs, columns].set(1, mode="drop", wrap_negative_indices=False)

@@ -1,0 +1,52 @@
+"""The file that holds a retina, a pooler or a memory: a NumPy archive with a JSON header."""
+
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from hydra_jax.errors import HydraError
+
+FORMAT = 1
+
+type PathLike = str | os.PathLike[str]
+
+
+def write(path: PathLike, kind: str, settings: Mapping[str, Any], arrays: Mapping[str, ArrayLike]) -> None:
+    """A crash leaves the old file or the new one, never a part."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    header = json.dumps({"format": FORMAT, "kind": kind, "settings": settings})
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("wb") as file:
+            np.savez(file, allow_pickle=False, header=header, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    """The settings and the arrays. The archive's checksums catch damage."""
+    try:
+        with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            arrays = dict(archive)
+        header = json.loads(arrays.pop("header").item())
+        version, found = header["format"], header["kind"]
+    except OSError as error:
+        raise HydraError(f"cannot read the {kind} {path}: {error.strerror or error}") from error
+    except (ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
+        raise HydraError(f"{path} is damaged or is not a {kind} ({error}): restore it from a copy") from error
+    if version > FORMAT:
+        raise HydraError(f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade hydra-jax")
+    if found != kind:
+        raise HydraError(f"{path} holds a {found}, not a {kind}")
+    return header["settings"], arrays
