@@ -1,4 +1,4 @@
-"""The branch in a training loop. It needs only tokens, so it runs several steps ahead, with enough rows to fill a GPU."""
+"""The branch in a training loop. It needs only tokens, so it runs enough steps ahead to fill a GPU."""
 
 import functools
 import itertools
@@ -37,7 +37,7 @@ def with_recall[Batch: HasTokens](
     """Yields each batch, the recall for its inputs `tokens[:, :-1]`, and the state once it has been trained on.
 
     `step` is the number of steps behind `state`. A run resumed from any yielded state goes on bit for bit, however far
-    ahead either run looked. If the batches' rows are sharded over a mesh, so is the recall, and the state is replicated.
+    ahead either run looked. If the rows are sharded over a mesh, so is the recall, and the state is replicated.
     """
     batches = iter(batches)
     for first in batches:

@@ -1,4 +1,4 @@
-"""How the memory reaches the prediction: p = (1 - gate) * p_backbone + gate * q, where q is a softmax over the votes."""
+"""How the memory reaches the prediction: p = (1 - gate) * p_backbone + gate * q, with q a softmax over the votes."""
 
 from typing import NamedTuple
 
@@ -67,11 +67,11 @@ class Readout(nnx.Module):
     """
 
     def __init__(self, width: int) -> None:
-        self.vote_slopes = nnx.Param(jnp.array([1.6, 1.2, 1.0, 0.8, 0.8, 0.8], jnp.float32))
+        self.vote_slopes = nnx.Param(jnp.array([1.6, 1.0, 0.6, 0.5, 0.5, 0.5], jnp.float32))
         """What each further token of matching context adds to a vote's logit."""
-        self.gate_slopes = nnx.Param(jnp.array([1.0, 0.9, 0.7, 0.6, 0.5, 0.8], jnp.float32))
+        self.gate_slopes = nnx.Param(jnp.array([0.7, 0.6, 0.4, 0.3, 0.3, 0.8], jnp.float32))
         """What each further token of the longest match adds to the gate's logit."""
-        self.gate_signals = nnx.Param(jnp.array([-3.5, 0.0, 0.3, 1.0], jnp.float32))
+        self.gate_signals = nnx.Param(jnp.array([-3.9, -0.45, 0.35, 1.4], jnp.float32))
         """The gate's bias, and its weights on the anomaly, the log of the number of votes, and their agreement."""
         self.gate_hidden = nnx.Param(jnp.zeros(width, jnp.float32))
 

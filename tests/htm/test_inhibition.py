@@ -81,7 +81,7 @@ def test_bad_operands_are_named():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["pallas", "triton", "xla"])
-@pytest.mark.parametrize(("rows", "groups", "width", "k"), [(512, 32, 64, 1), (512, 1, 2048, 40), SHAPES[2]])
+@pytest.mark.parametrize(("rows", "groups", "width", "k"), [(512, 32, 64, 1), (509, 1, 2048, 40)])
 def test_every_backend_equals_the_oracle_on_the_gpu(backend, rows, groups, width, k):
     if backend == "pallas" and compute_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
