@@ -29,7 +29,7 @@ def measure(corpus: Corpus, tokenizer: Tokenizer, seconds: float, pace: float | 
     with Batches(corpus, tokenizer, rows=ROWS, length=LENGTH, steps=1, place=lambda rows: rows) as batches:
         next(batches)
         first = time.perf_counter() - began
-        for _ in range(0 if pace else 3 * corpus.config.streams):
+        for _ in range(0 if pace else corpus.config.streams):
             next(batches)
         tokens, waited, began, cpu = 0, 0.0, time.perf_counter(), time.process_time()
         while (wall := time.perf_counter() - began) < seconds:
@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--data", required=True, help="a folder of parquet, or any other source")
     parser.add_argument("--cores", type=int, nargs="+", help="the core counts to try; by default 1 and all")
     parser.add_argument("--streams", type=int, default=DataConfig.streams)
-    parser.add_argument("--seconds", type=float, default=5.0, help="for each measurement")
+    parser.add_argument("--seconds", type=float, default=6.0, help="for each measurement")
     parser.add_argument("--pace", type=float, help="consume this many tokens/s, as a device would")
     parser.add_argument("--tokenizer", help="a tokenizer.json; by default one is trained on 16 MB of the data")
     args = parser.parse_args()

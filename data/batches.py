@@ -9,9 +9,11 @@ Each `|`, and the end, is a bounded prefetch buffer. A stream depends on nothing
 
 import logging
 import math
+import os
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from threading import Event
 from typing import Any, NamedTuple, Self
@@ -91,6 +93,12 @@ class Batches:
 
         stop, stack = Event(), ExitStack()
         self._close = weakref.finalize(self, _shut_down, stop, stack)  # at exit too, while the threads can still end
+        # A blend has many lanes, and each thread that tokenizes holds a copy of the vocabulary: so they share a few.
+        workers = stack.enter_context(ThreadPoolExecutor(min(len(mine), os.cpu_count() or 1), "tokenize"))
+
+        def encode(texts: list[str]) -> NDArray[np.int32]:
+            return workers.submit(tokenizer.encode_documents, texts).result()
+
         names = [entry.name for entry in corpus._blend.entries]
         lanes: dict[str, dict[str, _Lane]] = {str(stream): {} for stream in mine}
         for stream in mine:
@@ -101,7 +109,7 @@ class Batches:
                 state = start["streams"][str(stream)][name] if position else _Lane.start(credit)
                 chunks = corpus._sources[names.index(name)].chunks(key, stream, streams, Cursor(*state["cursor"]), stop)
                 fetched = stack.enter_context(closing(prefetch(chunks, 2)))
-                pools = prefetch(pack(fetched, tokenizer, length, (*key, stream), state["offset"]), 1)
+                pools = prefetch(pack(fetched, encode, length, (*key, stream), state["offset"]), 1)
                 lanes[str(stream)][name] = _Lane(stack.enter_context(closing(pools)), state)
 
         def assemble() -> Generator[tuple[Any, Position]]:

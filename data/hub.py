@@ -17,7 +17,7 @@ from threading import Event
 from typing import Any, BinaryIO, cast
 from urllib.parse import quote, unquote, urlsplit
 
-from huggingface_hub import constants, get_session, hf_hub_url
+from huggingface_hub import constants, get_session
 from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
 from huggingface_hub.utils import build_hf_headers, httpx, parse_ratelimit_headers, validate_repo_id
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 FIRST_WAIT = 0.5
 _LONGEST_WAIT = 30.0
-_PATH = re.compile(r"hf://(?:datasets/)?([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*?))?/*")
+_PATH = re.compile(r"hf://(?:datasets/)?+([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*?))?/*")
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
@@ -67,7 +67,7 @@ class Hub:
             name = found.removeprefix(folder).lstrip("/")
             if found == path if one_file else _matches(name.split("/"), pattern):
                 shown = f"hf://datasets/{repo}/{found}"
-                url = hf_hub_url(repo, found, repo_type="dataset", revision=commit, endpoint=constants.ENDPOINT)
+                url = f"{constants.ENDPOINT}/datasets/{repo}/resolve/{commit}/{quote(found)}"
                 files.append(DataFile(shown, name, size, partial(self._open, url, shown, size)))
         if not files:
             raise DataError(f"No file in the dataset {repo} matches '{path}'. Check the path.")
@@ -76,7 +76,7 @@ class Hub:
     def read_model_file(self, repo: str, name: str) -> bytes:
         if not _is_repository(repo):
             raise DataError(f"'{repo}' is neither an existing file nor the name of a model on the Hub.")
-        url = hf_hub_url(repo, name, endpoint=constants.ENDPOINT)
+        url = f"{constants.ENDPOINT}/{repo}/resolve/main/{name}"
         return self.get(url, f"{name} of the Hub model '{repo}'", lambda response: response.read())
 
     def get[T](self, url: str, what: str, take: Callable[[httpx.Response], T], span: str | None = None) -> T:

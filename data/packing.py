@@ -3,7 +3,7 @@
 A row holds `length + 1` tokens and shares its last with the next row, so every token is a target exactly once.
 """
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -25,12 +25,16 @@ class Pool(NamedTuple):
 
 
 def pack(
-    chunks: Iterable[Chunk], tokenizer: Tokenizer, length: int, key: tuple[int, ...], skip: int
+    chunks: Iterable[Chunk],
+    encode: Callable[[list[str]], NDArray[np.int32]],
+    length: int,
+    key: tuple[int, ...],
+    skip: int,
 ) -> Generator[Pool]:
     """Tokenizes and packs a stream, leaving out its first `skip` tokens."""
     start, rest, share = None, np.empty(0, np.int32), 0.0
     for chunk in chunks:
-        tokens = tokenizer.encode_documents(chunk.texts)
+        tokens = encode(chunk.texts)
         size, per_token = len(tokens), chunk.share / len(tokens)
         if start is None:
             start, tokens = (chunk.cursor, skip), tokens[skip:]

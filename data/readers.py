@@ -171,6 +171,10 @@ def _add_line(block: Block, line: bytes, column: str) -> None:
     except UnicodeDecodeError:
         raise DataError(": not UTF-8. Save the file as UTF-8.") from None
     except (ValueError, RecursionError) as error:
+        if b"\r" in line.strip():  # lines that end in a carriage return alone
+            for part in line.split(b"\r"):
+                _add_line(block, part, column)
+            return
         why = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
         raise DataError(f": not valid JSON ({why}). Each line must be one whole JSON object.") from None
     if not isinstance(record, dict):

@@ -94,8 +94,11 @@ class Source:
             self.check()
         passage_chars = self.passage_chars
         if len(texts) < 20:  # too few documents to spare a whole one
-            passage_chars = min(passage_chars, max(256, chars // 40 + 1))
-            texts = replace(self, passage_chars=passage_chars)._survey(_SURVEY_CHARS)
+            for parts in (40, 41, 43):  # One count may cut a text that repeats itself into equal pieces.
+                passage_chars = min(self.passage_chars, max(256, chars // parts + 1))
+                texts = replace(self, passage_chars=passage_chars)._survey(_SURVEY_CHARS)
+                if len(set(texts)) > 1:
+                    break
         cost: dict[str, int] = {}
         for text in texts:
             cost[text] = cost.get(text, 0) + len(text)

@@ -5,12 +5,14 @@ import hashlib
 import json
 import logging
 import os
+import threading
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import tiktoken
 from numpy.typing import NDArray
 
 from .errors import DataError, check_format
@@ -107,6 +109,9 @@ class Tokenizer:
         finally:
             partial.unlink(missing_ok=True)
 
+    def __reduce__(self) -> tuple[type[Self], tuple[dict[str, Any]]]:
+        return type(self), (self._stored,)
+
     @cached_property
     def digest(self) -> str:
         """A SHA-256 of the content, which saving and loading keep."""
@@ -135,17 +140,11 @@ class Tokenizer:
 
 class _Tiktoken:
     def __init__(self, stored: dict[str, Any]) -> None:
-        import tiktoken
-
         tokens = [base64.b64decode(token) for token in stored["tokens"]]
         self.pieces = tokens + [b""] * (stored["size"] - len(tokens))
         self.bos_id: int = stored["size"] - 1
-        self._encoding = tiktoken.Encoding(
-            "hydra",
-            pat_str=stored["pattern"],
-            mergeable_ranks={token: rank for rank, token in enumerate(tokens)},
-            special_tokens={BOS: self.bos_id},
-        )
+        self._pattern, self._ranks = stored["pattern"], {token: rank for rank, token in enumerate(tokens)}
+        self._local = threading.local()  # Threads that share an encoding contend for its regex's scratch space.
 
     def encode(self, documents: Sequence[str]) -> NDArray[np.int32]:
         """Joins ordinary documents into one call, since a call for each would have threads queue for the GIL."""
@@ -161,7 +160,12 @@ class _Tiktoken:
         return np.concatenate([*parts, self._run("".join(joined), {BOS})]).view(np.int32)
 
     def _run(self, text: str, special: set[str]) -> NDArray[np.uint32]:
-        return self._encoding.encode_to_numpy(text, allowed_special=special, disallowed_special=())
+        if not hasattr(self._local, "encoding"):
+            self._local.encoding = tiktoken.Encoding(
+                "hydra", pat_str=self._pattern, mergeable_ranks=self._ranks, special_tokens={BOS: self.bos_id}
+            )
+        encoding: tiktoken.Encoding = self._local.encoding
+        return encoding.encode_to_numpy(text, allowed_special=special, disallowed_special=())
 
 
 def _digest(stored: dict[str, Any]) -> str:

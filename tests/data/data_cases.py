@@ -1,0 +1,65 @@
+"""Small corpora, and short ways to read them."""
+
+import gzip
+import json
+import random
+from functools import cache
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hydra_jax.data import Batches, DataConfig, Tokenizer, open_corpus, read_documents
+
+WORDS = ["the", "state", "of", "a", "model", "keeps", "naïve", "記憶", "🙂", "42", "and", "line\n"]
+
+
+def documents(count, tag="doc", words=(1, 30)):
+    rng = random.Random(tag)
+    return [f"{tag}{i} " + " ".join(rng.choices(WORDS, k=rng.randint(*words))) for i in range(count)]
+
+
+def json_lines(texts, key="text"):
+    return "".join(json.dumps({"id": i, key: text}, ensure_ascii=False) + "\n" for i, text in enumerate(texts))
+
+
+def write(path, texts, group=16):
+    """Writes documents in the format that the name implies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    name = path.name.lower()
+    if name.endswith(".parquet"):
+        table = pa.table({"id": range(len(texts)), "text": pa.array(texts, pa.string())})
+        pq.write_table(table, path, row_group_size=group)
+        return path
+    raw = (json_lines(texts) if ".json" in name else "".join(texts)).encode()
+    packed = {".gz": gzip.compress, ".zst": lambda raw: pa.compress(raw, "zstd", asbytes=True)}
+    path.write_bytes(packed.get(path.suffix.lower(), bytes)(raw))
+    return path
+
+
+def read(path, **settings):
+    return list(read_documents(DataConfig(data=str(path), **settings)))
+
+
+def corpus_of(path, **settings):
+    return open_corpus(DataConfig(data=str(path), **settings))
+
+
+@cache
+def byte_tokenizer():
+    """Each id is its byte, and 256 is BOS."""
+    return Tokenizer.train([], 257)
+
+
+def take(corpus, count, tokenizer=None, **options):
+    options = {"rows": 8, "length": 32, "steps": count, "place": lambda rows: rows} | options
+    with Batches(corpus, tokenizer or byte_tokenizer(), **options) as batches:
+        return list(islice(batches, count))
+
+
+def same(batches, others):
+    return [(b.tokens.tolist(), b.position) for b in batches] == [(b.tokens.tolist(), b.position) for b in others]
+
+
+def through_json(value):
+    return json.loads(json.dumps(value, sort_keys=True))
