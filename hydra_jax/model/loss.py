@@ -70,7 +70,7 @@ def _total(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, shares: Array
 
 
 def _total_forward(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, shares: Array) -> tuple[Array, Any]:
-    def one_chunk(sums: Any, part: Any) -> tuple[Any, tuple[Array, Any]]:
+    def one_chunk(sums: Any, part: Any) -> tuple[Any, Any]:
         total, (d_shared, d_inputs) = jax.value_and_grad(_chunk_total, argnums=(1, 2))(loss_fn, shared, *part)
         return jax.tree.map(jnp.add, sums, d_shared), (total, d_inputs)
 

@@ -61,7 +61,7 @@ def load_state(folder: Path, step: int, shapes: TrainState) -> tuple[TrainState,
 
 def _on_device[T](shapes: T) -> T:
     """Names this process's device, since the one that saved the arrays may not exist here."""
-    sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    sharding = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
     placed: T = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
     return placed
 

@@ -34,7 +34,7 @@ def flops_per_token(config: ModelConfig) -> int:
     inner = layout.heads * layout.head_size
     per_layer = config.width * (layout.columns["angle"].stop + inner + 3 * config.mlp_width)
     matmul_weights = config.layers * per_layer + config.width * config.vocab_size
-    return 6 * matmul_weights + 12 * config.layers * inner * layout.state_size
+    return int(6 * matmul_weights + 12 * config.layers * inner * layout.state_size)
 
 
 def peak_flops(device: jax.Device) -> float:

@@ -131,10 +131,17 @@ def _run_steps(run: _Run, metrics: MetricsFile, display: Display, began: float) 
         state, position = checkpoints.load_state(run.folder, run.done, state_shapes(config))
     else:
         state, position = initial_state(config), None
-    shape = {"rows": config.batch, "length": config.length, "steps": steps}
 
     with (
-        Batches(run.corpus, run.tokenizer, **shape, seed=config.seed, position=position) as batches,
+        Batches(
+            run.corpus,
+            run.tokenizer,
+            rows=config.batch,
+            length=config.length,
+            steps=steps,
+            seed=config.seed,
+            position=position,
+        ) as batches,
         checkpoints.saver(run.folder, run.record) as save,
     ):
         display.note("compiling the training step")

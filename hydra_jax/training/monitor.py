@@ -2,6 +2,7 @@
 
 import math
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -34,7 +35,8 @@ class Monitor:
         self._peak_tokens_per_s = hardware.peak_flops(self._device) / hardware.flops_per_token(self._config.model)
         self._began: float | None = began
         self._start_up: Line = {}
-        self._running: Launched | None = None
+        self._watcher = ThreadPoolExecutor(1)
+        self._running: tuple[Launched, Future[tuple[StepMetrics, float]]] | None = None
         self._steps, self._seconds, self._waited = 0, 0.0, 0.0  # Since the last line.
         self.start_clock()
 
@@ -43,19 +45,18 @@ class Monitor:
         self._clock = time.perf_counter()
 
     def add(self, launched: Launched) -> None:
+        # A thread notes when the step ends, since this one may then be busy launching the next.
+        ended = self._watcher.submit(lambda: (jax.device_get(launched.metrics), time.perf_counter()))
         self.wait()
-        self._running = launched
-        # The first step is timed alone, and a CPU may finish a step before its launch returns.
-        if self._began is not None or self._device.platform == "cpu":
-            self.wait()
+        self._running = launched, ended
 
     def wait(self) -> None:
         """Waits for the step in flight. Raises if it was not finite, so call this before saving."""
         if self._running is None:
             return
-        (step, metrics, rate, waited), self._running = self._running, None
-        loss, grad_norm = map(float, jax.device_get(metrics))
-        now = time.perf_counter()
+        ((step, _, rate, waited), ended), self._running = self._running, None
+        metrics, now = ended.result()
+        loss, grad_norm = map(float, metrics)
         if not math.isfinite(loss + grad_norm):
             raise HydraError(
                 f"Training diverged at step {step}: the loss is {loss} and the gradient norm {grad_norm}. That step "

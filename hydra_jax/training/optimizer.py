@@ -75,6 +75,6 @@ def _scale_by_orthogonalizing(dtype: DTypeLike) -> optax.GradientTransformation:
             directions = orthogonalize(jnp.stack([matrices[index] for index in indices]), dtype)
             for index, direction in zip(indices, directions, strict=True):
                 matrices[index] = direction.astype(jnp.float32) * (ADAMW_UPDATE_RMS * math.sqrt(max(shape)))
-        return structure.unflatten(matrices)
+        return jax.tree.unflatten(structure, matrices)
 
     return optax.stateless(update)

@@ -48,7 +48,12 @@ def state_shapes(config: Config) -> TrainState:
 
 
 def compile_step(config: Config, bos: int) -> jax.stages.Compiled:
-    """Compiles `step(state, tokens, rate) -> (state, StepMetrics)`, which takes over the old state's memory.
+    """`trace_step`, compiled for the default device."""
+    return trace_step(config, bos).lower().compile({} if config.autotune else REPEATABLE)
+
+
+def trace_step(config: Config, bos: int) -> jax.stages.Traced:
+    """Traces `step(state, tokens, rate) -> (state, StepMetrics)`, which takes over the old state's memory.
 
     `tokens` is int32 [batch, length + 1]. `rate` is the schedule's share of the peak learning rate: as an argument, it
     lets one cached program serve every budget.
@@ -89,5 +94,4 @@ def compile_step(config: Config, bos: int) -> jax.stages.Compiled:
         return TrainState(weights, moments), StepMetrics(loss, norm)
 
     tokens = jax.ShapeDtypeStruct((config.batch, config.length + 1), jnp.int32)
-    lowered = jax.jit(train_step, donate_argnums=0).lower(state_shapes(config), tokens, jax.ShapeDtypeStruct((), "f4"))
-    return lowered.compile({} if config.autotune else REPEATABLE)
+    return jax.jit(train_step, donate_argnums=0).trace(state_shapes(config), tokens, jax.ShapeDtypeStruct((), "f4"))

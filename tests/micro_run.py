@@ -1,0 +1,50 @@
+"""A run small enough to train in every test that needs one."""
+
+import dataclasses
+import json
+import random
+from pathlib import Path
+
+import hydra_jax
+
+MICRO_MODEL = hydra_jax.ModelConfig(vocab_size=288, width=16, layers=1, mlp_width=16, head_size=16, state_size=8)
+WORDS = ["the", "state", "carries", "what", "each", "token", "wrote", "and", "slowly", "forgets", "naïve", "記憶"]
+
+
+def write_corpus(folder):
+    """Documents in which the words follow each other in order, from a random start."""
+    rng = random.Random(0)
+    for name, count in (("train", 200), ("val", 8)):
+        spans = [(rng.randrange(len(WORDS)), rng.randrange(3, 30)) for _ in range(count)]
+        texts = [" ".join(WORDS[(start + i) % len(WORDS)] for i in range(size)) for start, size in spans]
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return folder
+
+
+def micro_config(corpus, out, **changes):
+    settings = {"steps": 24, "length": 32, "batch": 4, "micro_batch": 2, "loss_chunk": 32, "streams": 2}
+    settings |= {"log_every": 2, "val_every": 10, "checkpoint_every": 5, "model": MICRO_MODEL}
+    settings |= {"optimizer": hydra_jax.OptimizerConfig(learning_rate=0.03)}
+    return hydra_jax.preset("tiny", data=str(corpus), out=str(out), **settings | changes)
+
+
+def as_flags(config):
+    def flags(fields, prefix):
+        for name, value in fields.items():
+            flag = f"--{prefix}{name.replace('_', '-')}"
+            if isinstance(value, dict):
+                yield from flags(value, f"{name}.")
+            elif value is not None and value is not False:
+                yield flag if value is True else f"{flag}={value}"
+
+    return list(flags(dataclasses.asdict(config), ""))
+
+
+def read_metrics(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def exact_metrics(folder):
+    """The logged values that do not depend on the clock."""
+    exact = ("step", "loss", "grad_norm", "learning_rate", "val_bpb")
+    return [{key: line[key] for key in exact if key in line} for line in read_metrics(folder)]

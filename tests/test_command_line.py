@@ -1,0 +1,110 @@
+import dataclasses
+import json
+import subprocess
+import sys
+import typing
+from pathlib import Path
+
+import pytest
+
+import hydra_jax
+from hydra_jax.cli import main
+from hydra_jax.data import open_corpus
+from pallas_kernels import backends
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_eval_prints_one_object_that_agrees_with_the_runs_validation(finished_run, tmp_path, capsys):
+    config, summary = finished_run
+    documents = open_corpus(config).validation(config.val_bytes)
+    (tmp_path / "held-out.jsonl").write_text("\n".join(json.dumps({"body": text}) for text in documents))
+    assert main(["eval", "--checkpoint", config.out, "--data", str(tmp_path), "--text-column", "body", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert list(result) == ["bpb", "loss", "ppl", "tokens", "bytes", "documents"]
+    assert result["bpb"] == pytest.approx(summary.val_bpb, rel=1e-6)
+    assert result["documents"] == 8
+
+
+def test_generate_prints_the_continuation(finished_run, capsys):
+    config, summary = finished_run
+    assert main(["generate", "--checkpoint", config.out, "--max-tokens", "64"]) == 0
+    assert capsys.readouterr().out == summary.sample + "\n"
+
+
+def test_inspect_data_counts_the_sample(capsys):
+    assert main(["inspect-data", "--data", "sample", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["documents"], result["bytes"]) == (203, 4_202_432)
+    assert main(["inspect-data"]) == 0
+    assert "318997" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("", hydra_jax.preset("tiny")),
+        ("train --steps 5", hydra_jax.preset("tiny", steps=5)),
+        ("--backend xla --preset=base --data x", hydra_jax.preset("base", backend="xla", data="x")),
+        ("--preset base --model.layers 3", hydra_jax.preset("base", model=hydra_jax.ModelConfig(layers=3))),
+    ],
+)
+def test_flags_change_the_presets_defaults(finished_run, monkeypatch, capsys, arguments, expected):
+    configs, (_, summary) = [], finished_run
+    monkeypatch.setattr(hydra_jax, "train", lambda config: configs.append(config) or summary)
+    assert main(arguments.split()) == 0
+    assert configs == [expected]
+    printed = capsys.readouterr().out
+    assert all(f"{field.name}:" in printed for field in dataclasses.fields(summary))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trian", "no command 'trian'"),
+        ("--preset huge", "choose from base, tiny"),
+        ("--steps 0", "--steps must be above zero"),
+        ("--seconds nan", "--seconds must be above zero"),
+        ("--steps 1 --tokens 5", "give only one"),
+        ("--model.head-size 100", "must divide"),
+        ("--optimizer.warmup 2", "--optimizer.warmup must be between 0 and 1"),
+        ("--data nowhere", "nowhere"),
+        ("--backend pallas", "pallas backend"),
+        ("--out notes.txt", "is a file"),
+        ("--out notes.txt/run", "notes.txt"),
+        ("eval --checkpoint nowhere --data sample", "no run in nowhere"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_leaves_no_file(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    Path("notes.txt").touch()
+    assert main(arguments.split()) == 1
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert message in printed.err.partition("error: ")[2]
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["notes.txt"]
+
+
+def test_help_does_not_wait_for_jax():
+    command = [sys.executable, "-X", "importtime", ROOT / "run.py", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--optimizer.learning-rate" in result.stdout
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "hydra_jax.cli" in imported
+    assert "jax" not in imported
+    # The price is a second spelling of the backends' names.
+    assert typing.get_args(hydra_jax.config.Backend) == typing.get_args(backends.Backend)
+
+
+def test_a_python_without_the_dependencies_is_told_how_to_install_them():
+    result = subprocess.run([sys.executable, "-S", "-E", ROOT / "run.py"], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "pip install -e" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_make_says_when_there_is_no_suitable_python(tmp_path):
+    command = ["make", "run", f"VENV={tmp_path / 'venv'}", "PYTHON=false"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "needs Python 3.12" in result.stderr

@@ -1,0 +1,67 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from micro_run import MICRO_MODEL
+
+import hydra_jax
+from hydra_jax.model import LanguageModel
+from hydra_jax.model.language_model import outline, weights_of
+from hydra_jax.model.layers import GatedMLP, RMSNorm
+from hydra_jax.training.hardware import flops_per_token, parameter_count
+
+CONFIG = dataclasses.replace(MICRO_MODEL, layers=2)
+TOKENS = np.random.default_rng(0).integers(CONFIG.vocab_size, size=(2, 80))
+NO_STARTS = np.zeros(TOKENS.shape, bool)
+logits_of = jax.jit(LanguageModel.__call__)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return jax.jit(lambda: LanguageModel(CONFIG, rngs=nnx.Rngs(0)))()
+
+
+def test_later_tokens_leave_earlier_logits_bit_identical(model):
+    changed = TOKENS.copy()
+    changed[:, 70] += 1
+    before, after = logits_of(model, TOKENS, NO_STARTS), logits_of(model, changed, NO_STARTS)
+    np.testing.assert_array_equal(before[:, :70], after[:, :70])
+    assert np.all(np.any(before[:, 70:] != after[:, 70:], axis=-1))
+
+
+def test_a_packed_document_gets_the_logits_it_has_alone(model):
+    starts = NO_STARTS.copy()
+    starts[:, 27] = True
+    alone = logits_of(model, np.roll(TOKENS, -27, axis=1), NO_STARTS)[:, :-27]
+    np.testing.assert_allclose(logits_of(model, TOKENS, starts)[:, 27:], alone, atol=1e-5)
+    assert np.abs(logits_of(model, TOKENS, NO_STARTS)[:, 27:] - alone).max() > 1e-3
+
+
+def test_bfloat16_computes_narrow_and_stays_close(model):
+    narrow = nnx.merge(outline(CONFIG, dtype="bfloat16")[0], weights_of(model))
+    assert jax.eval_shape(lambda: narrow.features(TOKENS, None)[0]).dtype == jnp.bfloat16
+    assert {leaf.dtype for leaf in jax.tree.leaves(outline(CONFIG, dtype="bfloat16")[1])} == {np.dtype("float32")}
+    found, wanted = logits_of(narrow, TOKENS, NO_STARTS), logits_of(model, TOKENS, NO_STARTS)
+    assert 0 < np.linalg.norm(found - wanted) / np.linalg.norm(wanted) < 2e-2
+
+
+def test_the_norm_and_the_mlp_keep_no_float32_activations():
+    x = jax.ShapeDtypeStruct((101, 16), jnp.bfloat16)
+    for layer in (RMSNorm(16), GatedMLP(16, 24, rngs=nnx.Rngs(0))):
+        saved = jax.eval_shape(lambda layer, x: jax.vjp(type(layer).__call__, layer, x)[1], layer, x)
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(saved) if leaf.shape[:1] == (101,)} == {"bfloat16"}
+
+
+def test_the_head_starts_at_a_standard_deviation_of_two_hundredths(model):
+    assert np.std(model.head[...]) == pytest.approx(0.02, rel=0.05)
+
+
+def test_base_has_the_official_shape():
+    base = hydra_jax.preset("base").model
+    official = dataclasses.replace(base, vocab_size=128_256, tie_embeddings=True)
+    assert round(parameter_count(official) / 1e6, 1) == 186.8  # state-spaces/mamba3-siso-187m
+    matmul_weights = 12 * 768 * (3432 + 1536 + 3072 + 1536) + 768 * 65_536
+    assert flops_per_token(base) == 6 * matmul_weights + 12 * 12 * 24 * 64 * 128

@@ -1,0 +1,63 @@
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+from micro_run import MICRO_MODEL
+
+from hydra_jax import OptimizerConfig, preset
+from hydra_jax.model.language_model import outline
+from hydra_jax.training.optimizer import make_optimizer, orthogonalize, roles, schedule
+
+
+def random_like(shapes, seed):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda x: rng.normal(size=x.shape).astype("f4"), shapes)
+
+
+def test_only_hidden_matrices_go_to_muon():
+    found = roles(outline(MICRO_MODEL)[1])
+    named = {jax.tree_util.keystr(p, simple=True, separator="."): role for p, role in jax.tree.leaves_with_path(found)}
+    hidden = ("mixer.in_proj", "mixer.out_proj", "mlp.up", "mlp.down")
+    wanted = {f"blocks.0.{name}.kernel": "hidden" for name in hidden} | {"embedding": "embedding", "head": "head"}
+    assert {name: role for name, role in named.items() if role != "other"} == wanted
+    assert roles(outline(dataclasses.replace(MICRO_MODEL, tie_embeddings=True))[1])["embedding"] == "head"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("shape", [(2, 16, 48), (2, 48, 16)])
+def test_orthogonalizing_keeps_the_singular_vectors_and_evens_the_values(shape, dtype):
+    matrices = 1e-6 * np.random.default_rng(0).normal(size=shape).astype("f4")
+    left, _, right = np.linalg.svd(matrices, full_matrices=False)
+    core = left.mT @ np.asarray(jax.jit(orthogonalize, static_argnums=1)(matrices, dtype), "f4") @ right.mT
+    values = np.diagonal(core, axis1=1, axis2=2)
+    assert 0.6 < values.min() < values.max() < 1.3
+    assert np.abs(core * (1 - np.eye(16))).max() < 0.1
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw"])
+def test_hidden_matrices_follow_the_rule_of_optax(name):
+    options = OptimizerConfig(name=name, learning_rate=1.0)
+    weights = random_like({i: {"kernel": np.empty(s)} for i, s in enumerate([(8, 24), (24, 8), (8, 24)])}, 0)
+    # Optax's own momentum has a bias correction that the published Muon lacks, so it is switched off here.
+    orthogonal = optax.contrib.muon(1.0, beta=0.0, weight_decay=0.1, consistent_rms=0.2)
+    muon = optax.chain(optax.trace(0.95, nesterov=True), orthogonal)
+    reference = muon if name == "muon" else optax.adamw(1.0, 0.9, 0.95, weight_decay=0.1)
+
+    def second_update(optimizer):
+        _, state = optimizer.update(random_like(weights, 1), optimizer.init(weights), weights)
+        return optimizer.update(random_like(weights, 2), state, weights)[0]
+
+    with jax.default_matmul_precision("highest"):
+        found = jax.jit(lambda: second_update(make_optimizer(preset("tiny", optimizer=options))))()
+        wanted = jax.jit(lambda: second_update(reference))()
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), found, wanted)
+
+
+def test_the_schedule_warms_up_holds_and_decays():
+    options = OptimizerConfig(warmup=0.2, decay=0.4)
+    assert [schedule(options, step, 10) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert schedule(options, 1, 1) == 1
+    assert [schedule(OptimizerConfig(warmup=0, decay=0), step, 3) for step in (1, 2, 3)] == [1, 1, 1]

@@ -1,0 +1,58 @@
+"""Runs written by earlier releases (fixtures/README.md), by later ones, and by a failing disk."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from micro_run import read_metrics
+
+import hydra_jax
+from hydra_jax import HydraError
+from hydra_jax.training.run_folder import read_record
+
+FIXTURE = Path(__file__).parent / "fixtures" / "run_format_1"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "copy"))
+    return Path("run")
+
+
+def test_format_1_loads_from_its_weights_alone(run):
+    for unneeded in (Path("text"), run / "checkpoints/24/optimizer"):
+        shutil.rmtree(unneeded)
+    model, expected = hydra_jax.load(run), np.load("expected.npz")
+    assert model.tokenizer.encode("the state carries 記憶") == list(expected["tokens"][0, 1:])
+    np.testing.assert_allclose(model.logits(expected["tokens"]), expected["logits"], atol=1e-4)
+
+
+def test_format_1_resumes(run):
+    before = read_metrics(run)
+    summary = hydra_jax.train(dataclasses.replace(read_record(run).config, steps=30))
+    assert read_metrics(run)[: len(before)] == before
+    assert summary.val_bpb < before[-1]["val_bpb"]
+
+
+def test_a_newer_format_is_refused_by_name(run):
+    path = run / "checkpoints/24/record/data.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+    for call in (lambda: hydra_jax.load(run), lambda: hydra_jax.train(read_record(run).config)):
+        with pytest.raises(HydraError, match=r"format version 99.*Upgrade"):
+            call()
+
+
+def test_a_damaged_checkpoint_is_named(run):
+    for path in (run / "checkpoints/24/weights").rglob("d/*"):
+        path.write_bytes(path.read_bytes()[:10])
+    with pytest.raises(HydraError, match="Cannot read the checkpoint run/checkpoints/24"):
+        hydra_jax.load(run)
+
+
+def test_a_half_written_checkpoint_does_not_count(run):
+    (run / "checkpoints/24").rename(run / "checkpoints/24.orbax-checkpoint-tmp")
+    with pytest.raises(HydraError, match="no checkpoint yet"):
+        hydra_jax.load(run)

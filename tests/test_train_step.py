@@ -1,0 +1,81 @@
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from micro_run import micro_config
+
+import hydra_jax
+from hydra_jax import compilation
+from hydra_jax.model.language_model import outline
+from hydra_jax.training.step import compile_step, initial_state, trace_step
+from pallas_kernels import backends
+
+
+def random_batch(config, bos):
+    rng = np.random.default_rng(0)
+    tokens = np.minimum(rng.zipf(1.3, (config.batch, config.length + 1)), bos - 1).astype(np.int32)
+    tokens[rng.random(tokens.shape) < 0.02] = bos
+    return tokens
+
+
+def test_an_accumulated_step_takes_the_clipped_gradient_of_the_whole_batchs_mean():
+    compilation.enable_cache()
+    config = micro_config("", "")
+    assert config.passes == 2
+    bos = config.model.vocab_size - 1
+    tokens = random_batch(config, bos)
+    tokens[0, 5:] = bos  # The two passes now score different numbers of tokens.
+    state = initial_state(config)
+    state.weights["head"] *= 30  # Large enough for the gradient to be clipped.
+    graph, _ = outline(config.model)
+
+    def mean_loss(weights):
+        logits = nnx.merge(graph, weights)(tokens[:, :-1], tokens[:, :-1] == bos)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
+        return jnp.mean(losses, where=tokens[:, 1:] != bos)
+
+    loss, gradients = jax.device_get(jax.jit(jax.value_and_grad(mean_loss))(state.weights))
+    norm = np.sqrt(sum(np.sum(leaf**2) for leaf in jax.tree.leaves(gradients)))
+    assert norm > 1.5 * config.optimizer.clip_norm
+    before = jax.tree.map(np.array, state.weights)
+
+    after, metrics = compile_step(config, bos)(state, tokens, np.float32(0))
+
+    np.testing.assert_allclose(metrics, (loss, norm), rtol=1e-5)
+    momentum = optax.tree.get(after.optimizer, "trace")["blocks"][0]["mlp"]
+    clipped = jax.tree.map(lambda gradient: gradient / norm, gradients["blocks"][0]["mlp"])
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), momentum, clipped)
+    jax.tree.map(np.testing.assert_array_equal, after.weights, before)  # The rate was zero.
+
+
+def test_the_base_step_lowers_for_cuda_on_the_pallas_kernels(monkeypatch):
+    monkeypatch.setattr(backends, "compute_capability", lambda: (9, 0))
+    config = hydra_jax.preset("base", backend="pallas")
+    traced = trace_step(config, config.model.vocab_size - 1)
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    # The layers share their kernels, so depth costs no lowering time.
+    assert 2 <= program.count("custom_call @mosaic_gpu") < config.model.layers
+    assert program.count("tf.aliasing_output") == len(jax.tree.leaves(traced.out_info[0]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_steps_repeat_bit_for_bit_on_a_gpu(backend):
+    config = hydra_jax.preset("base", batch=8, micro_batch=4, backend=backend)
+    config = dataclasses.replace(config, model=dataclasses.replace(config.model, layers=2))
+    bos = config.model.vocab_size - 1
+    step, tokens = compile_step(config, bos), random_batch(config, bos)
+
+    def three_steps():
+        state = initial_state(config)
+        for _ in range(3):
+            state, metrics = step(state, tokens, np.float32(1))
+        assert metrics.loss < np.log(config.model.vocab_size)
+        return jax.device_get(state.weights)
+
+    jax.tree.map(np.testing.assert_array_equal, three_steps(), three_steps())

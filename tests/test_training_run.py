@@ -1,0 +1,152 @@
+import dataclasses
+import json
+import math
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from micro_run import as_flags, exact_metrics, micro_config, read_metrics
+
+import hydra_jax
+from hydra_jax import HydraError
+from hydra_jax.data import Batches, OutageError
+from hydra_jax.training import budget, checkpoints, loop, run_folder
+from hydra_jax.training.hardware import parameter_count
+from hydra_jax.training.step import state_shapes
+
+
+@pytest.fixture
+def copied_run(finished_run, tmp_path):
+    config, _ = finished_run
+    return dataclasses.replace(config, out=str(shutil.copytree(config.out, tmp_path / "copy")))
+
+
+def saved_steps(config):
+    return sorted(int(path.name) for path in Path(config.out, "checkpoints").iterdir())
+
+
+def test_a_run_learns_and_leaves_its_files(finished_run):
+    config, summary = finished_run
+    lines = read_metrics(config.out)
+    training, validation = ([line for line in lines if key in line] for key in ("loss", "val_bpb"))
+    assert [line["step"] for line in training] == [1, *range(2, 25, 2)]
+    assert [line["step"] for line in validation] == [10, 20, 24]
+    assert training[0]["loss"] == pytest.approx(math.log(config.model.vocab_size), abs=0.05)
+    assert training[-1]["loss"] < 0.5 * training[0]["loss"]
+    assert all(line["ppl"] == math.exp(line["loss"]) for line in training)
+    assert all(min(line[key] for key in ("tokens_per_s", "mfu", "peak_memory_gib")) > 0 for line in training)
+
+    assert (summary.steps, summary.tokens, summary.val_bpb) == (24, 24 * 4 * 32, validation[-1]["val_bpb"])
+    assert summary.seconds_to_first_step == training[0]["seconds_to_first_step"] > 0
+    assert summary.sample
+    assert json.loads(Path(config.out, "summary.json").read_text()) == dataclasses.asdict(summary)
+    assert Path(config.out, "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert saved_steps(config) == [15, 20, 24]
+
+
+def test_a_killed_run_resumes_to_the_same_bits(finished_run, tmp_path):
+    unbroken, _ = finished_run
+    config = dataclasses.replace(unbroken, out=str(tmp_path / "run"))
+    command = [sys.executable, Path(__file__).parents[1] / "run.py", *as_flags(config)]
+    with subprocess.Popen(command) as process:
+        while checkpoints.newest_step(Path(config.out)) is None and process.poll() is None:
+            time.sleep(0.001)
+        process.kill()
+    assert checkpoints.newest_step(Path(config.out)) < 24
+    with Path(config.out, "metrics.jsonl").open("a") as file:
+        file.write('{"step": 23, "loss": 0.0}\n{"step": 24, "lo')
+
+    hydra_jax.train(config)
+
+    assert exact_metrics(config.out) == exact_metrics(unbroken.out)
+    states = [checkpoints.load_state(Path(run.out), 24, state_shapes(run)) for run in (config, unbroken)]
+    jax.tree.map(np.testing.assert_array_equal, *states)
+
+
+def test_an_outage_saves_the_steps_so_far(finished_run, tmp_path, monkeypatch):
+    class Failing(Batches):
+        def __next__(self):
+            batch = super().__next__()
+            if batch.position["step"] == 8:
+                raise OutageError("The Hub is out of reach.")
+            return batch
+
+    unbroken, _ = finished_run
+    config = dataclasses.replace(unbroken, out=str(tmp_path / "run"))
+    monkeypatch.setattr(loop, "Batches", Failing)
+    with pytest.raises(OutageError):
+        hydra_jax.train(config)
+    assert saved_steps(config) == [5, 7]
+    monkeypatch.undo()
+    hydra_jax.train(config)
+    assert exact_metrics(config.out) == exact_metrics(unbroken.out)
+
+
+def test_a_diverged_step_reaches_no_checkpoint(copied_run, monkeypatch):
+    monkeypatch.setattr(loop, "schedule", lambda options, step, steps: math.inf if step == 29 else 1.0)
+    with pytest.raises(HydraError, match="diverged at step 30"):
+        hydra_jax.train(dataclasses.replace(copied_run, steps=40))
+    assert saved_steps(copied_run) == [20, 24, 25]
+
+
+def test_a_finished_run_is_summarised_again_and_not_retrained(finished_run, copied_run):
+    config, summary = finished_run
+    assert hydra_jax.train(copied_run) == dataclasses.replace(summary, out=copied_run.out)
+    assert read_metrics(copied_run.out) == read_metrics(config.out)
+
+
+def test_a_budget_in_seconds_extends_a_run_and_is_timed_once(copied_run, monkeypatch):
+    config = dataclasses.replace(copied_run, steps=None, seconds=15.0)
+    monkeypatch.setattr(budget, "_seconds_per_step", lambda config, bos: 0.5)
+    assert hydra_jax.train(config).steps == 30
+    assert [line["step"] for line in read_metrics(config.out) if "loss" in line] == [1, *range(2, 31, 2)]
+    monkeypatch.setattr(budget, "_seconds_per_step", lambda config, bos: 0.1)
+    assert hydra_jax.train(config).steps == 30
+
+
+def test_budgets_become_steps(finished_run, monkeypatch):
+    config = dataclasses.replace(finished_run[0], steps=None)
+    bos = config.model.vocab_size - 1
+    assert budget.steps_for(dataclasses.replace(config, tokens=10 * 128 + 1), bos) == 11
+    assert budget.steps_for(dataclasses.replace(config, tokens_per_parameter=128), bos) == parameter_count(config.model)
+    monkeypatch.setattr(budget, "TIMING_SECONDS", 0)
+    assert budget.steps_for(dataclasses.replace(config, seconds=1e-9), bos) == 1
+    assert budget.steps_for(dataclasses.replace(config, seconds=3600), bos) > 1
+
+
+def test_other_settings_are_refused_by_name_and_nothing_changes(copied_run):
+    def contents():
+        return {path: path.read_bytes() for path in Path(copied_run.out).rglob("*") if path.is_file()}
+
+    before = contents()
+    wider = dataclasses.replace(copied_run.model, width=32)
+    with pytest.raises(HydraError, match=r"--seed was 0, is 1; --model\.width was 16, is 32"):
+        hydra_jax.train(dataclasses.replace(copied_run, model=wider, seed=1))
+    with pytest.raises(HydraError, match="is at step 24, so it cannot be given a budget of 10"):
+        hydra_jax.train(dataclasses.replace(copied_run, steps=10))
+    with pytest.raises(hydra_jax.data.DataError, match="Use the same data"):
+        hydra_jax.train(dataclasses.replace(copied_run, data=f"{copied_run.data}/train.jsonl"))
+    with run_folder.claim(Path(copied_run.out)), pytest.raises(HydraError, match="Another run is using"):
+        hydra_jax.train(copied_run)
+    assert contents() == before
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_a_folder_of_other_files_is_not_overwritten(micro_corpus, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(HydraError, match=r"holds files but no run|is not the record of a run"):
+        hydra_jax.train(micro_config(micro_corpus, tmp_path))
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "{}")]
+
+
+@pytest.mark.parametrize(
+    ("data", "folder"),
+    [("sample", "tiny-sample"), ("../my books/", "tiny-my-books"), ("web/**/*.jsonl", "tiny-web"), (".", "tiny-data")],
+)
+def test_the_default_folder_is_named_for_the_preset_and_the_data(data, folder):
+    assert run_folder.path_of(hydra_jax.preset("tiny", data=data)) == Path("runs", folder)
