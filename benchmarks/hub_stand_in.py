@@ -149,7 +149,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def as_nemotron(files: list[Path]) -> dict[str, Path]:
-    """Deals parquet files out to the subsets, in the dataset's layout. Subsets share files only if there are too few."""
+    """Deals parquet files out to the subsets, in the dataset's layout. They share files only if there are too few."""
     dealt = (files * len(SUBSETS))[: max(len(files), len(SUBSETS))]
     return {
         f"Nemotron-Pretraining-{subset}/part_{part:06d}.parquet": file

@@ -73,8 +73,7 @@ class Batches:
     ) -> None:
         from .prefetch import prefetch  # Grain takes seconds to import
 
-        if place is None:
-            from jax import device_put as place
+        put = place or _device_put
         index, hosts = host
         if min(rows, length) < 1 or steps < 0:
             raise DataError(f"Cannot make {steps} batches of {rows} rows of {length} tokens.")
@@ -119,7 +118,7 @@ class Batches:
                 tokens = [_next_row(stream, shares) for stream in lanes.values() for _ in range(per_stream)]
                 step += 1
                 states = {s: {name: dict(lane.state) for name, lane in stream.items()} for s, stream in lanes.items()}
-                yield place(np.stack(tokens[first : first + high - low])), {**start, "step": step, "streams": states}
+                yield put(np.stack(tokens[first : first + high - low])), {**start, "step": step, "streams": states}
 
         self._batches = stack.enter_context(closing(prefetch(assemble(), 4)))
         self._error: Exception | None = None
@@ -183,8 +182,8 @@ def _next_row(lanes: dict[str, _Lane], shares: dict[str, float]) -> NDArray[np.i
 
 
 def _check_sizes(corpus: Corpus, tokenizer: Tokenizer, length: int, per_step: int, steps: int) -> None:
-    for source, share in zip(corpus._sources, corpus._blend.mean_shares(max(1, steps)), strict=True):
-        texts, part = source.glimpse
+    shares = corpus._blend.mean_shares(max(1, steps))
+    for source, (texts, part), share in zip(corpus._sources, corpus._glimpses, shares, strict=True):
         tokens = round(len(tokenizer.encode_documents(texts)) / part)
         if part > 0.999 and tokens < length:
             raise DataError(f"{source.name} has {tokens} tokens to train on, less than one row of {length}. Add text.")
@@ -193,6 +192,12 @@ def _check_sizes(corpus: Corpus, tokenizer: Tokenizer, length: int, per_step: in
                 "This run will repeat %s (about %s tokens) about %.1f times; past %d, repeats teach less and less.",
                 *(source.name, f"{tokens:,}", epochs, _MAX_QUIET_EPOCHS),
             )
+
+
+def _device_put(rows: NDArray[np.int32]) -> Any:
+    import jax
+
+    return jax.device_put(rows)
 
 
 def _shut_down(stop: Event, stack: ExitStack) -> None:

@@ -85,7 +85,7 @@ def _locate(path: str, folder: Path) -> str:
     return path if "://" in path or folder == Path() else str(folder / expand(path))
 
 
-def _numbers(value: object, what: str) -> tuple[float, ...]:
+def _numbers(value: Any, what: str) -> tuple[float, ...]:
     values = value if isinstance(value, list) else [value]
     if not all(type(number) in (int, float) and 0 <= number < math.inf for number in values):
         raise ValueError(f"{what} must be a number of 0 or more, or a list of them")

@@ -3,16 +3,17 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import repeat
 from threading import Event
 from typing import Any
 
-from .blend import Blend, read_blend
+from .blend import Blend, Entry, read_blend
 from .config import DataConfig
 from .errors import DataError, check_format
-from .files import DataFile
+from .files import DataFile, Listing
 from .locate import locate
 from .readers import MAX_DOCUMENT_BYTES, read_blocks
 from .source import Source
@@ -34,6 +35,7 @@ class Corpus:
     """JSON to store with a run, and to give back to `open_corpus` when it resumes."""
     _blend: Blend = field(repr=False)
     _sources: list[Source] = field(repr=False)
+    _glimpses: list[tuple[list[str], float]] = field(repr=False)
     _validation: list[Source | list[str]] = field(repr=False)  # files, or carved text
     _left_out: dict[str, str] = field(repr=False)
 
@@ -56,8 +58,7 @@ class Corpus:
     def sample(self, max_bytes: int) -> list[str]:
         """Training documents of at most `max_bytes` in all, in the blend's proportions; always the same ones."""
         budgets = [round(max_bytes * share) for share in self._blend.mean_shares(1000)]
-        with ThreadPoolExecutor(8) as pool:
-            return [text for texts in pool.map(Source.sample, self._sources, budgets) for text in texts]
+        return [text for texts in _in_parallel(Source.sample, self._sources, budgets) for text in texts]
 
     def validation(self, max_bytes: int | None = None) -> list[str]:
         """The validation documents. A cap picks the same ones every time, with an equal allowance for each source."""
@@ -67,7 +68,7 @@ class Corpus:
                 documents += _whole(part) if isinstance(part, Source) else part
             else:
                 budget = max_bytes // len(self._validation)
-                documents += part.sample(budget) if isinstance(part, Source) else head(part, budget)
+                documents += part.sample(budget, Event()) if isinstance(part, Source) else head(part, budget)
         return documents
 
 
@@ -87,11 +88,10 @@ def open_corpus(config: DataConfig, identity: dict[str, Any] | None = None) -> C
     if config.val_data is not None:
         val_blend = read_blend(config.val_data, config.text_column)
         for entry, listing in zip(val_blend.entries, locate(val_blend, config.outage_seconds, revisions), strict=True):
-            given.append(_validation_source(entry.path, listing.validation or listing.train, entry.column))
+            given.append(_validation_source(entry.path, listing.validation or listing.train, entry.column, Event()))
     reserved = {file.location for source in given for file in source.files}
 
-    def split(index: int) -> tuple[Source, Source | list[str] | None]:
-        entry, listing = blend.entries[index], listings[index]
+    def split(entry: Entry, listing: Listing, stop: Event) -> tuple[Source, Source | list[str] | None]:
         if not listing.train:
             raise DataError(f"{entry.path} has only validation files (val*). Rename those to train on, or name one.")
         files = [file for file in listing.train if not reserved or file.location not in reserved]
@@ -103,17 +103,15 @@ def open_corpus(config: DataConfig, identity: dict[str, Any] | None = None) -> C
             left_out.update({file.path: "--val-data replaces it" for file in unused})
             return source, None
         if listing.validation:
-            return source, _validation_source(entry.path, listing.validation, entry.column)
-        return source.carve()
+            return source, _validation_source(entry.path, listing.validation, entry.column, stop)
+        return source.carve(stop)
 
-    with ThreadPoolExecutor(8) as pool:
-        sources, parts = zip(*pool.map(split, range(len(listings))), strict=True)
+    sources, parts = zip(*_in_parallel(split, blend.entries, listings), strict=True)
     validation: list[Source | list[str]] = [*given, *(part for part in parts if part is not None)]
     # Sources may overlap, so what one sets aside is kept out of them all.
     carved = frozenset(text for source in sources for text in source.held_out)
     sources = tuple(source.without(carved) for source in sources)
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(Source.check, sources))
+    glimpses = _in_parallel(Source.glimpse, sources)
 
     found = {
         "format": FORMAT,
@@ -129,7 +127,7 @@ def open_corpus(config: DataConfig, identity: dict[str, Any] | None = None) -> C
         raise DataError(
             f"The data differs from the run's: {'; '.join(changes)}. Use the same data, or start a new run."
         )
-    return Corpus(config, found, blend, list(sources), validation, left_out)
+    return Corpus(config, found, blend, list(sources), glimpses, validation, left_out)
 
 
 def make_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
@@ -143,9 +141,19 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _validation_source(name: str, files: Sequence[DataFile], column: str) -> Source:
+def _in_parallel[T](work: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
+    """Like `map`, with a last argument that is set on an error or Ctrl-C, so that no thread keeps retrying the Hub."""
+    stop = Event()
+    with ThreadPoolExecutor(8) as pool:
+        try:
+            return list(pool.map(work, *arguments, repeat(stop)))
+        finally:
+            stop.set()
+
+
+def _validation_source(name: str, files: Sequence[DataFile], column: str, stop: Event) -> Source:
     source = Source(f"The validation set of {name}", tuple(files), column, passage_chars=MAX_DOCUMENT_BYTES)
-    source.check()
+    source.glimpse(stop)
     return source
 
 

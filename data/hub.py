@@ -19,7 +19,12 @@ from urllib.parse import quote, unquote, urlsplit
 
 from huggingface_hub import constants, get_session
 from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
-from huggingface_hub.utils import build_hf_headers, httpx, parse_ratelimit_headers, validate_repo_id
+from huggingface_hub.utils import (  # type: ignore[attr-defined, unused-ignore]
+    build_hf_headers,
+    httpx,
+    parse_ratelimit_headers,
+    validate_repo_id,
+)
 
 from .errors import DataError, OutageError
 from .files import DataFile, Listing, format_of, single, sort_out

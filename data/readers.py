@@ -65,7 +65,7 @@ def open_reader(file: DataFile, column: str, stop: Event) -> Iterator[Reader]:
     elif file.format == "jsonl":
         yield _json_lines(file, column, stop)
     else:
-        yield Reader([Segment(1, 1)], lambda segment, first: map(_text, [file], [stop]))
+        yield Reader([Segment(1, 1)], lambda segment, first: (_text(file, stop) for _ in range(first, 1)))
 
 
 def read_blocks(file: DataFile, column: str) -> Iterator[Block]:
@@ -95,23 +95,26 @@ def _parquet(file: DataFile, stream: BinaryIO, column: str) -> Reader:
 
     def read(segment: int, first: int) -> Iterator[Block]:
         where = f"{file.path}, row group {segment},"
+        total, step, rows = groups[segment].num_rows, steps[segment], 0
         with _damage(where):
-            batches = parquet.iter_batches(steps[segment], [segment], [column], use_threads=False)
-            rows = 0
-            for index, batch in enumerate(batches):
-                rows += batch.num_rows
+            batches = parquet.iter_batches(step, [segment], [column], use_threads=False)
+            for index in range(_ceil(total, step)):
+                block = Block()
+                while rows < min(total, (index + 1) * step):  # Arrow may deliver a block in several batches.
+                    if (batch := next(batches, None)) is None:
+                        raise DataError(f"{where} is damaged: only {rows} of its {total} rows could be read.")
+                    rows += batch.num_rows
+                    if index >= first:
+                        _add_column(block, batch.column(0), where)
                 if index >= first:
-                    yield _from_arrow(batch.column(0), where)
-        if rows != groups[segment].num_rows:
-            raise DataError(f"{where} is damaged: {rows} of its {groups[segment].num_rows} rows could be read.")
+                    yield block
 
     blocks = [_ceil(group.num_rows, step) for group, step in zip(groups, steps, strict=True)]
     return Reader([Segment(size * (n > 0), n) for size, n in zip(sizes, blocks, strict=True)], read)
 
 
-def _from_arrow(array: pa.Array, where: str) -> Block:
+def _add_column(block: Block, array: pa.Array, where: str) -> None:
     array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
-    block = Block()
     for raw in array.cast(pa.large_binary()).to_pylist():
         if raw and len(raw) > MAX_DOCUMENT_BYTES:
             raise _too_large(where)
@@ -123,7 +126,6 @@ def _from_arrow(array: pa.Array, where: str) -> Block:
                 block.repaired += 1
             except UnicodeDecodeError as error:
                 raise DataError(f"{where} holds bytes that are not UTF-8. Write the column as UTF-8 text.") from error
-    return block
 
 
 def _json_lines(file: DataFile, column: str, stop: Event) -> Reader:

@@ -77,26 +77,26 @@ class Source:
             if stop.is_set():
                 return
 
-    def sample(self, max_bytes: int) -> list[str]:
+    def sample(self, max_bytes: int, stop: Event) -> list[str]:
         """Passages from several places in the source, the same at every call. All of them, if they fit."""
-        texts = self._survey(max_bytes)
+        texts = self._survey(max_bytes, stop)
         return head((texts[i] for i in permutation(len(texts))), max_bytes)
 
-    def carve(self) -> tuple["Source", list[str]]:
+    def carve(self, stop: Event) -> tuple["Source", list[str]]:
         """Splits off validation text, by a rule that depends on the files alone.
 
         Of the passages in a fixed survey, it is the twentieth with the lowest hashes. Training then skips those texts
         wherever they occur, so a duplicate cannot leak.
         """
-        texts = self._survey(_SURVEY_CHARS)
+        texts = self._survey(_SURVEY_CHARS, stop)
         chars = sum(map(len, texts))
         if not texts:
-            self.check()
+            raise self._no_text()
         passage_chars = self.passage_chars
         if len(texts) < 20:  # too few documents to spare a whole one
             for parts in (40, 41, 43):  # One count may cut a text that repeats itself into equal pieces.
                 passage_chars = min(self.passage_chars, max(256, chars // parts + 1))
-                texts = replace(self, passage_chars=passage_chars)._survey(_SURVEY_CHARS)
+                texts = replace(self, passage_chars=passage_chars)._survey(_SURVEY_CHARS, stop)
                 if len(set(texts)) > 1:
                     break
         cost: dict[str, int] = {}
@@ -119,35 +119,34 @@ class Source:
         """The same source, skipping these texts too."""
         return self if texts <= self.held_out else replace(self, held_out=self.held_out | texts)
 
-    def check(self) -> None:
-        """Refuses a source that cannot be read or holds no text."""
-        if not self.glimpse[0]:
-            raise DataError(f"{self.name} holds no text: it has no documents, or all are empty. Check --text-column.")
-
-    @cached_property
-    def glimpse(self) -> tuple[list[str], float]:
-        """About a chunk of text, and the share of the source that it stands for."""
+    def glimpse(self, stop: Event) -> tuple[list[str], float]:
+        """About a chunk of text, and the share of the source that it stands for. Refuses a source that has none."""
         texts: list[str] = []
         chars, share = 0, 0.0
-        for _, block, part in self._blocks((), (0.0, 1.0), Cursor(), Event()):
+        for _, block, part in self._blocks((), (0.0, 1.0), Cursor(), stop):
             size, step = sum(map(len, block)), sum(map(len, block)) // CHUNK_CHARS + 1
             taken = sum(map(len, block[::step]))
             texts += block[::step]
             chars, share = chars + taken, share + part * (taken / size if size else 1)
             if chars >= CHUNK_CHARS // 4:
                 break
+        if not texts:
+            raise self._no_text()
         return texts, share
+
+    def _no_text(self) -> DataError:
+        return DataError(f"{self.name} holds no text: it has no documents, or all are empty. Check --text-column.")
 
     @cached_property
     def _weights(self) -> NDArray[np.int64]:
         packed = (file.compressed or file.format == "parquet" for file in self.files)
         return np.array([max(1, file.size) * (3 if p else 1) for file, p in zip(self.files, packed, strict=True)])
 
-    def _survey(self, chars: int) -> list[str]:
+    def _survey(self, chars: int, stop: Event) -> list[str]:
         """At least `chars` characters, or all there are, taking blocks from up to eight files in turn."""
         parts = [replace(self, files=self.files[i::8]) for i in range(min(8, len(self.files)))]
         texts: list[str] = []
-        for blocks in zip_longest(*(part._blocks((), (0.0, 1.0), Cursor(), Event()) for part in parts)):
+        for blocks in zip_longest(*(part._blocks((), (0.0, 1.0), Cursor(), stop) for part in parts)):
             found = [text for block in blocks if block for text in block.texts]
             texts += found
             if (chars := chars - sum(map(len, found))) <= 0:

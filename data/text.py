@@ -19,7 +19,8 @@ def repair(text: str) -> str:
 
 def head(texts: Iterable[str], max_bytes: int) -> list[str]:
     """The first texts that fit in `max_bytes`. If they fill under half of it, the start of the next one is added."""
-    taken, room = [], max_bytes
+    taken: list[str] = []
+    room = max_bytes
     for text in texts:
         if len(raw := text.encode()) > room:
             start = raw[: max(0, room)].decode(errors="ignore") if 2 * room > max_bytes else ""

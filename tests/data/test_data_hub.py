@@ -113,6 +113,16 @@ def test_closing_abandons_the_retries(hub, folder):
         next(batches)
 
 
+def test_an_error_in_one_source_abandons_the_retries_of_another(hub, folder, tmp_path):
+    (tmp_path / "bad.jsonl").write_text("{")
+    (tmp_path / "mix.toml").write_text(
+        f'sources.a = {{ path = "bad.jsonl", weight = 1 }}\nsources.b = {{ path = "{SPEC}", weight = 1 }}'
+    )
+    hub.fault, hub.retry_after = lambda request: 429 if request.route == "resolve" else None, 1000
+    with pytest.raises(DataError, match=r"bad\.jsonl, line 1"):
+        corpus_of(tmp_path / "mix.toml", outage_seconds=3600)
+
+
 def test_a_gated_dataset_needs_the_token(hub, folder, monkeypatch):
     hub.gated["owner/set"] = "made-up-token"
     with pytest.raises(DataError, match=r"is gated.*HF_TOKEN"):

@@ -67,6 +67,13 @@ def test_parquet_column_types(tmp_path, kind):
     assert counts(tmp_path / "a.parquet") == (3, 4, 2, 0)
 
 
+def test_a_dictionary_column_that_outgrows_its_dictionary(tmp_path, small_blocks):
+    table = pa.table({"text": pa.array(TEXTS).dictionary_encode()})
+    pq.write_table(table, tmp_path / "a.parquet", dictionary_pagesize_limit=500, data_page_size=500, write_batch_size=7)
+    corpus = corpus_of(tmp_path / "a.parquet")
+    assert sorted(corpus.sample(10**6) + corpus.validation()) == sorted(TEXTS)
+
+
 def test_awkward_texts_are_counted_and_announced(tmp_path, caplog):
     texts = [None, "", " ", "nul\0", "half \ud83d pair", *TEXTS]
     (path := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"body": text}) for text in texts))
