@@ -36,7 +36,8 @@ def fold(
 
         def batch(index: int) -> Array:
             rows = np.arange(index * config.batch, (index + 1) * config.batch)
-            return _summarise(table, snippets[rows % len(snippets)])
+            vectors: Array = _summarise(table, snippets[rows % len(snippets)])
+            return vectors
 
         grid = jnp.asarray(rng.standard_normal((config.cells, config.dimensions), np.float32))
         radii = np.geomspace(config.side / 4, 1, config.updates)
@@ -114,7 +115,7 @@ def _organise(grid: Array, vectors: Array, neighbourhood: Array) -> Array:
     """Pulls each cell toward the snippets that landed near it, each as strongly as a third of its past."""
     sums = jax.ops.segment_sum(vectors.astype(jnp.int32), _nearest(grid, vectors), len(grid))
     pull = _blur(sums.T.astype(jnp.float32), neighbourhood).T / (32 * grid.shape[1] ** 0.5)
-    return _unit(grid) + pull / 3
+    return jnp.add(_unit(grid), pull / 3)
 
 
 @functools.partial(jax.jit, static_argnames=("count", "bits"))

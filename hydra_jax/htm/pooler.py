@@ -28,7 +28,7 @@ DUTY_UPDATES = 4  # A duty is a moving average over about this many updates.
 CHUNK = 4096  # Inputs are made dense this many at a time.
 
 type Sdrs = Integer[Array | np.ndarray, "count bits"]
-"""Sparse inputs: each lists its bits that are on. Entries out of range, such as -1, are padding."""
+"""Sparse inputs: each lists its bits that are on. Negative entries are padding."""
 
 
 @jax.tree_util.register_dataclass
@@ -59,10 +59,14 @@ class SpatialPooler:
             thresholds=jnp.zeros(columns, jnp.int32),
         )
 
-    @functools.partial(jax.jit, static_argnames="backend")
     def __call__(self, sdrs: Sdrs, *, backend: Backend = "auto") -> Int32[Array, "count groups winners"]:
         """The active columns for each input, counted within their group. The pooler does not change."""
-        _check(sdrs)
+        self._check(sdrs)
+        winners: Array = self._compete(sdrs, backend)
+        return winners
+
+    @functools.partial(jax.jit, static_argnames="backend")
+    def _compete(self, sdrs: Array, backend: Backend) -> Array:
         connected = (self.permanences >= CONNECTED).astype(jnp.int8)
 
         def compete(chunk: Array) -> Array:
@@ -75,7 +79,6 @@ class SpatialPooler:
         winners: Array = lax.map(compete, _chunks(sdrs))
         return winners.reshape(-1, *winners.shape[2:])[: len(sdrs)]
 
-    @jax.jit
     def learn(
         self,
         sdrs: Sdrs,
@@ -87,13 +90,17 @@ class SpatialPooler:
         A column moves by the mean of the Hebbian steps of its wins, so the size of the batch does not set the rate.
         `present` leaves some inputs out.
         """
-        config, (columns, inputs) = self.config, self.permanences.shape
-        _check(sdrs)
-        if winners.shape != (len(sdrs), config.groups, config.winners):
+        self._check(sdrs)
+        if winners.shape != (len(sdrs), self.config.groups, self.config.winners):
             raise HydraError(f"winners must be what the pooler gave for these {len(sdrs)} inputs, not {winners.shape}")
         if len(sdrs) > MAX_BATCH:
             raise HydraError(f"the pooler learns from at most {MAX_BATCH} inputs at once, not {len(sdrs)}")
-        present = jnp.ones(len(sdrs), bool) if present is None else present
+        learned: Self = self._adapt(sdrs, winners, jnp.ones(len(sdrs), bool) if present is None else present)
+        return learned
+
+    @jax.jit
+    def _adapt(self, sdrs: Array, winners: Array, present: Array) -> Self:
+        config, (columns, inputs) = self.config, self.permanences.shape
         active = winners.astype(jnp.int32) + config.columns * jnp.arange(config.groups)[None, :, None]
         active = jnp.where(present[:, None], active.reshape(len(sdrs), config.groups * config.winners), -1)
 
@@ -129,12 +136,13 @@ class SpatialPooler:
         settings, arrays = storage.read(path, "spatial pooler")
         return cls(PoolerConfig(**settings), **jax.device_put(arrays))
 
-
-def _check(sdrs: Sdrs) -> None:
-    if sdrs.ndim != 2 or not jnp.issubdtype(sdrs.dtype, jnp.integer):
-        raise HydraError(
-            f"inputs must be [count, bits] indices of the bits that are on, not {sdrs.dtype}{list(sdrs.shape)}"
-        )
+    def _check(self, sdrs: Sdrs) -> None:
+        if sdrs.ndim != 2 or not jnp.issubdtype(sdrs.dtype, jnp.integer):
+            found = f"{sdrs.dtype}{list(sdrs.shape)}"
+            raise HydraError(f"inputs must be [count, bits] indices of the bits that are on, not {found}")
+        inputs = self.permanences.shape[1]
+        if not isinstance(sdrs, jax.core.Tracer) and (highest := int(np.asarray(sdrs).max(initial=0))) >= inputs:
+            raise HydraError(f"bit {highest} is outside this pooler's {inputs} inputs")
 
 
 def _fair_duty(config: PoolerConfig) -> int:

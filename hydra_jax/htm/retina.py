@@ -125,7 +125,7 @@ def retina_for(
         except HydraError as error:
             log.warning("Building the retina again, since the cached one is unusable: %s", error)
     if retina is None:
-        tokens = tokenizer.encode_documents(corpus.sample(config.sample_bytes)) if config.sample_bytes else []
+        tokens = tokenizer.encode_documents(corpus.sample(config.sample_bytes) if config.sample_bytes else [])
         built = Retina.build(tokens, vocab_size=vocab_size, bos=tokenizer.bos_id, config=config, progress=progress)
         retina = dataclasses.replace(built, origin=origin)
         try:

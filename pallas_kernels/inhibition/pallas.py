@@ -5,6 +5,7 @@ read once whatever `k` is. Each round takes the best column that ranks after the
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,9 +37,10 @@ def _whole_blocks(scores: jax.Array, k: int, block: int, blocks: int, interpret:
     layout = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 
     def spread(per_row: jax.Array) -> jax.Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(per_row, shape, (0,)), layout)
+        tile: jax.Array = plgpu.layout_cast(lax.broadcast_in_dim(per_row, shape, (0,)), layout)
+        return tile
 
-    def body(scores_ref: jax.Ref, winners_ref: jax.Ref, staged_ref: jax.Ref) -> None:
+    def body(scores_ref: Any, winners_ref: Any, staged_ref: Any) -> None:
         rows = pl.ds(lax.axis_index("block") * block, block)
         score = plgpu.load(scores_ref.at[rows], layout=layout, optimized=False)
         index = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout)

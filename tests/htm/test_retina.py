@@ -104,6 +104,10 @@ def test_a_retina_is_built_once_and_a_mismatch_is_refused(tmp_path, monkeypatch,
     np.testing.assert_array_equal(retina_for(corpus, tokenizer, CONFIG).fingerprints, built.fingerprints)
     assert "cached one is unusable" in caplog.text
 
+    random = retina_for(corpus, tokenizer, dataclasses.replace(CONFIG, sample_bytes=0))
+    unseen = Retina.build([], vocab_size=260, bos=259, config=CONFIG)
+    np.testing.assert_array_equal(random.fingerprints, unseen.fingerprints)
+
 
 @pytest.mark.gpu
 def test_building_repeats_bit_for_bit_on_the_gpu(retina):

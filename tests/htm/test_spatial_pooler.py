@@ -74,10 +74,10 @@ def train(pooler, sdrs, updates):
 
 
 def test_learning_makes_codes_robust_to_noise():
-    sdrs = random_sdrs(32)
-    noisy = np.concatenate([sdrs[:, :14], random_sdrs(32, seed=1)[:, :6]], axis=1)
-    before = SpatialPooler.create(PoolerConfig(groups=4, columns=32, decrement=0.02, adaptation=0), inputs=INPUTS)
-    after = train(before, sdrs, 30)
+    sdrs, noise = (random_sdrs(32, seed, inputs=4096, bits=80) for seed in range(2))
+    noisy = np.concatenate([sdrs[:, :56], noise[:, :24]], axis=1)
+    before = SpatialPooler.create(PoolerConfig(groups=4, columns=32, adaptation=0), inputs=4096)
+    after = train(before, sdrs, 12)
     assert (before(sdrs) == before(noisy)).mean() < 0.6
     assert (after(sdrs) == after(noisy)).mean() > 0.85
 
@@ -101,6 +101,8 @@ def test_bad_inputs_are_named():
     pooler = SpatialPooler.create(GROUPED, inputs=INPUTS)
     with pytest.raises(HydraError, match="indices of the bits"):
         pooler(np.zeros((3, INPUTS), bool))
+    with pytest.raises(HydraError, match="bit 1024 is outside"):
+        pooler(np.array([[0, INPUTS]]))
     with pytest.raises(HydraError, match="these 4 inputs"):
         pooler.learn(random_sdrs(4), np.zeros((3, 4, 1), int))
     with pytest.raises(HydraError, match="winners must be between 1 and 32"):
