@@ -11,6 +11,7 @@ from micro_run import micro_config
 
 import hydra_jax
 from hydra_jax import compilation
+from hydra_jax.inference import evaluation, generation
 from hydra_jax.model.language_model import outline
 from hydra_jax.training.step import compile_step, initial_state, trace_step
 from pallas_kernels import backends
@@ -61,6 +62,17 @@ def test_the_base_step_lowers_for_cuda_on_the_pallas_kernels(monkeypatch):
     # The layers share their kernels, so depth costs no lowering time.
     assert 2 <= program.count("custom_call @mosaic_gpu") < config.model.layers
     assert program.count("tf.aliasing_output") == len(jax.tree.leaves(traced.out_info[0]))
+
+
+def test_validating_and_sampling_lower_for_cuda_on_the_pallas_kernels(monkeypatch):
+    monkeypatch.setattr(backends, "compute_capability", lambda: (9, 0))
+    model = nnx.merge(*outline(hydra_jax.preset("base").model, dtype="bfloat16", backend="pallas"))
+    rows, prompt = np.zeros((16, 2049), np.int32), np.zeros((1, 1), np.int32)
+    for traced in (
+        evaluation._token_losses.trace(model, rows, 0),
+        generation._sample.trace(model, prompt, prompt == 0, 0, 0.8, 0, count=64),
+    ):
+        assert "custom_call @mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.gpu

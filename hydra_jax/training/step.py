@@ -49,7 +49,8 @@ def state_shapes(config: Config) -> TrainState:
 
 def compile_step(config: Config, bos: int) -> jax.stages.Compiled:
     """`trace_step`, compiled for the default device."""
-    return trace_step(config, bos).lower().compile({} if config.autotune else REPEATABLE)
+    lowered: jax.stages.Lowered = trace_step(config, bos).lower()
+    return lowered.compile({} if config.autotune else REPEATABLE)
 
 
 def trace_step(config: Config, bos: int) -> jax.stages.Traced:
