@@ -5,8 +5,8 @@ Unrolling the recurrence within a document gives, per head,
     y[t] = silu(z[t]) * (skip[t] x[t] + sum over s < t of decay(s, t) weight[s] (q[t] . k[s]) x[s])
 
 with decay(s, t) the product of the decays of tokens s + 1 to t. The trapezoid's second term is folded into the earlier
-token's `weight`. A token's effect on its own output goes into `skip`, where the rotation cancels. That keeps the largest
-term out of the sums that make the gradients of the decay and the angle, where its rounding error would swamp them.
+token's `weight`. A token's effect on its own output goes into `skip`, where the rotation cancels. That keeps the
+largest term out of the sums that make the gradients of the decay and the angle, which its rounding error would swamp.
 """
 
 import math
@@ -56,7 +56,7 @@ def make_terms(
     layout: ScanLayout,
     starts: Bool[Array, "rows length"],
 ) -> tuple[Terms, Float[Array, "rows heads"]]:
-    """Takes the projection's columns from B on. Returns the terms, and the trapezoid's weight for the token before the first."""
+    """From the projection's columns after x, the terms and the trapezoid's weight for the token before the first."""
     offset = layout.columns["B"].start
 
     def field(name: str) -> Array:
@@ -99,7 +99,9 @@ def matmul_precision(projection: Array) -> jax.lax.Precision:
     return EXACT if projection.dtype.itemsize >= 4 else jax.lax.Precision.DEFAULT
 
 
-def rotate(vectors: Float[Array, "*batch state"], turns: Float[Array, "*#batch angles"]) -> Float[Array, "*batch state"]:
+def rotate(
+    vectors: Float[Array, "*batch state"], turns: Float[Array, "*#batch angles"]
+) -> Float[Array, "*batch state"]:
     """Turns channel i and channel i + angles together, as a complex number."""
     pairs = turns.shape[-1]
     real, imaginary, still = jnp.split(vectors, [pairs, 2 * pairs], axis=-1)

@@ -1,12 +1,13 @@
 """Inputs for the scan, and its errors against the float64 recurrence."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.mamba3 import ScanLayout, ScanState, ScanWeights, mamba3_reference
+from pallas_kernels.mamba3 import ScanLayout, ScanState, ScanWeights, mamba3_reference, mamba3_scan
 
 # Mean and spread of the raw dt and of the raw A.
 REGIMES = {
@@ -60,27 +61,45 @@ class Case:
         return (projection.astype(jnp.bfloat16).astype(dtype), weights, state), starts if self.starts else None
 
 
-def evaluate(scan, case, dtype):
-    """Every output and every gradient of `scan` by name, in float64. `scan` is called like `mamba3_reference`."""
-    operands, starts = case.inputs(dtype)
+@functools.cache
+def backend_scan(backend):
+    """A backend, called like `mamba3_reference`. It computes a final state only if it is given an initial one."""
 
-    def outputs(starts, projection, weights, state):
-        y, final = scan(projection, weights, case.layout, starts=starts, initial_state=state)
-        if not case.states:
+    def scan(*operands, starts=None, initial_state=None):
+        options = {"starts": starts, "initial_state": initial_state, "backend": backend}
+        if initial_state is None:
+            return mamba3_scan(*operands, **options), None
+        return mamba3_scan(*operands, **options, return_state=True)
+
+    return scan
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def values_and_gradients(scan, layout, starts, operands):
+    def outputs(projection, weights, state):
+        y, final = scan(projection, weights, layout, starts=starts, initial_state=state)
+        if state is None:
             return {"y": y}
         # An angle near zero may come back near 2 pi, so it is compared as a point on the circle.
         angle = jnp.stack([jnp.cos(final.angle), jnp.sin(final.angle)])
         return {"y": y, "final.ssm": final.ssm, "final.angle": angle, "final.key": final.key, "final.x": final.x}
 
-    @jax.jit
-    def run(starts, operands, cotangents):
-        values, pullback = jax.vjp(lambda *operands: outputs(starts, *operands), *operands)
-        return values, pullback({name: cotangents[name].astype(value.dtype) for name, value in values.items()})
+    def cotangent(value):  # Odd multiples of 1/32, which every dtype holds. A hash compiles faster than jax.random.
+        bits = jnp.arange(1, value.size + 1, dtype=jnp.uint32).reshape(value.shape)
+        for _ in range(3):
+            bits = (bits ^ (bits >> 15)) * 0x2C1B3C6D
+        return ((bits >> 26).astype(value.dtype) - 31.5) / 16
 
-    rng = np.random.default_rng(1)
-    shapes = jax.eval_shape(outputs, starts, *operands)
-    cotangents = {name: rng.standard_normal(v.shape, np.float32).astype(jnp.bfloat16) for name, v in shapes.items()}
-    results, (d_projection, d_weights, d_state) = jax.device_get(run(starts, operands, cotangents))
+    values, pullback = jax.vjp(outputs, *operands)
+    return values, pullback(jax.tree.map(cotangent, values))
+
+
+def evaluate(scan, case, dtype):
+    """Every output and every gradient of `scan` by name, in float64."""
+    operands, starts = case.inputs(dtype)
+    results, (d_projection, d_weights, d_state) = jax.device_get(
+        values_and_gradients(scan, case.layout, starts, operands)
+    )
     results |= {f"grad {name}": d_projection[..., span] for name, span in case.layout.columns.items()}
     results["grad spare columns"] = d_projection[..., case.layout.columns["angle"].stop :]
     results |= {f"grad {name}": value for name, value in d_weights._asdict().items()}
@@ -105,6 +124,7 @@ def reference_in_pieces(projection, weights, layout, *, starts, initial_state, p
     return y.swapaxes(0, 1).reshape(rows, length, -1), state
 
 
+@functools.lru_cache(maxsize=1)
 def expected(case):
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         return evaluate(reference_in_pieces, case, np.float64)

@@ -1,11 +1,11 @@
 """Runs the Mosaic GPU kernels without a GPU."""
 
 import contextlib
+import io
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
-from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import backends
@@ -30,11 +30,15 @@ def _multiply(*sums, meanwhile=lambda: None):
 
 @contextlib.contextmanager
 def interpreted():
-    """Interprets kernels on the CPU. Memory starts as NaN."""
+    """Interprets kernels on the CPU, where memory starts as NaN, and fails if any of them has a race."""
     with (
         pretend_hopper(),
         mock.patch.object(tiles, "multiply", _multiply),
+        mock.patch.object(tiles, "widen", lambda tile: tile.astype(jnp.float32)),  # Inline PTX.
         jax.default_device(jax.devices("cpu")[0]),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+        contextlib.redirect_stdout(io.StringIO()) as report,
     ):
         yield
+        jax.effects_barrier()
+    assert "RACE DETECTED" not in report.getvalue(), report.getvalue()[:2000]

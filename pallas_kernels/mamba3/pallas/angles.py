@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from ..terms import wrap
 from . import tiles
 from .operands import Tables
 from .tiles import ANGLES, CHUNK, Ref, Sum, f16, f32
@@ -22,7 +23,7 @@ STAGES = 4
 
 
 def running_angles(
-    tables: Tables, bounds: Int[Array, "rows chunks 3 64"]
+    tables: Tables, bounds: Int[Array, "rows chunks 5 64"]
 ) -> tuple[Float[Array, "rows chunks heads 64 32"], Float[Array, "rows heads 32"]]:
     """Returns each token's angles in radians, and the last token's again in float32 turns."""
     rows, chunks, heads = tables.scalars.shape[:3]
@@ -42,36 +43,39 @@ def running_angles(
             slot = lax.rem(chunk, STAGES)
             plgpu.barrier_wait(smem["loaded"].at[slot])
             scalars_s, bounds_s = smem["scalars_s"].at[slot], smem["bounds_s"].at[slot]
-            steps = _wrap(tiles.load(smem["speed_s"].at[slot]) * tiles.per_row(scalars_s.at[tiles.DT], ANGLES))
+            steps = wrap(tiles.load(smem["speed_s"].at[slot]) * tiles.per_row(scalars_s.at[tiles.DT], ANGLES))
             smem["steps_s"][...] = jnp.concatenate(tiles.split_precision(steps, f16), axis=1)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.commit_smem()
-            before = jnp.where(tiles.earlier(bounds_s), 1.0, 0.0).astype(f16)
-            in_last = jnp.where(tiles.index(1) >= bounds_s[tiles.FIRST, CHUNK - 1], 1.0, 0.0).astype(f16)
-            partial, total, _ = tiles.multiply(Sum([(before, smem["steps_s"])]), Sum([(in_last, smem["steps_s"])]))
+            before = tiles.mask_matrix(tiles.load_mask(bounds_s, tiles.EARLIER), f16)
             continues = tiles.per_row(bounds_s.at[tiles.CONTINUES], ANGLES) != 0
-            turns = jnp.add(*tiles.halves(partial)) + steps + jnp.where(continues, start, 0.0)
-            smem["angles_s"][...] = (_wrap(turns) * math.tau).astype(f16)
-            start = _wrap(jnp.add(*tiles.halves(total)) + start * bounds_s[tiles.CONTINUES, CHUNK - 1].astype(f32))
+            partial, _ = tiles.multiply(Sum([(before, smem["steps_s"])]))
+            turns = wrap(jnp.add(*tiles.halves(partial)) + steps + jnp.where(continues, start, 0.0))
+            smem["turns_s"][:, :ANGLES] = turns
+            smem["angles_s"][...] = (turns * math.tau).astype(f16)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(smem["angles_s"], angles.at[row, chunk, head])
             pl.when(chunk + STAGES < chunks)(lambda: fetch(chunk + STAGES, slot))
-            return start
+            return tiles.per_column(smem["turns_s"].at[CHUNK - 1, :ANGLES])
 
         for slot in range(min(STAGES, chunks)):
             fetch(slot, slot)
-        last[row, head] = lax.fori_loop(0, chunks, step, tiles.zeros(CHUNK, ANGLES))
+        lax.fori_loop(0, chunks, step, tiles.zeros(CHUNK, ANGLES))
+        last[row, head] = plgpu.load(
+            smem["turns_s"].at[CHUNK - 1, :ANGLES], layout=tiles.TILE.reduce(0), optimized=False
+        )
         plgpu.wait_smem_to_gmem(0)
 
     angles, last = plgpu.kernel(
         mamba3_angles,
         out_type=(
             jax.ShapeDtypeStruct((rows, chunks, heads, CHUNK, ANGLES), f16),
-            jax.ShapeDtypeStruct((rows, heads, CHUNK, ANGLES), f32),
+            jax.ShapeDtypeStruct((rows, heads, ANGLES), f32),
         ),
         scratch_types={
             "speed_s": tiles.operand_buffer(STAGES, CHUNK, ANGLES, dtype=f32),
             "steps_s": tiles.operand_buffer(CHUNK, 2 * ANGLES, dtype=f16),
+            "turns_s": plgpu.SMEM((CHUNK, ANGLES + 8), f32),  # Padded, to spread a column over the banks.
             "angles_s": tiles.angle_buffer(),
             "scalars_s": plgpu.SMEM((STAGES, len(tiles.SCALARS), CHUNK), f32),
             "bounds_s": plgpu.SMEM((STAGES, len(tiles.BOUNDS), CHUNK), jnp.int32),
@@ -81,8 +85,4 @@ def running_angles(
         grid_names=("row", "head"),
         compiler_params=tiles.COMPILER_PARAMS,
     )(tables.speed, tables.scalars, bounds)
-    return angles, last[:, :, 0]
-
-
-def _wrap(turns: Array) -> Array:
-    return turns - jnp.round(turns)
+    return angles, last

@@ -80,7 +80,12 @@ def _kernels(projection: Array, tables: Tables, bounds: Array, initial: Array | 
 
 @functools.partial(jax.jit, static_argnames=("keep_final", "keep_entering"))
 def _forward(
-    projection: Array, tables: Tables, bounds: Array, initial: Array | None, keep_final: bool, keep_entering: bool = True
+    projection: Array,
+    tables: Tables,
+    bounds: Array,
+    initial: Array | None,
+    keep_final: bool,
+    keep_entering: bool = True,
 ) -> tuple[Results, Residuals]:
     angles, turns = running_angles(tables, bounds)
     y, final, entering = forward(

@@ -63,7 +63,7 @@ class Outputs(NamedTuple):
 def chunk_gradients(
     projection: Float[Array, "rows length width"],
     tables: Tables,
-    bounds: Int[Array, "rows chunks 3 64"],
+    bounds: Int[Array, "rows chunks 5 64"],
     angles: Float[Array, "rows chunks heads 64 32"],
     entering: Float[Array, "rows chunks heads 64 128"],
     d_leaving: Float[Array, "rows chunks heads 64 128"],
@@ -100,7 +100,7 @@ def chunk_gradients(
             "torques": tiles.operand_buffer(5, CHUNK, ANGLES, swizzle=64),
             "ones": tiles.operand_buffer(8, CHUNK),
             "scalars": plgpu.SMEM((2, len(SIDES), len(tiles.SCALARS), CHUNK), f32),
-            "bias": plgpu.SMEM((len(SIDES), STATE), f32),
+            "bias": plgpu.SMEM((len(SIDES), STATE), bf16),
             "constants_loaded": plgpu.Barrier(num_arrivals=3),
             "loaded": plgpu.Barrier(num_arrivals=8),
             "states_loaded": plgpu.Barrier(num_arrivals=len(SIDES), num_barriers=2),
@@ -122,7 +122,7 @@ def chunk_gradients(
             scalars=tables.scalars,
             ones=jnp.ones((8, CHUNK), bf16),
             shared=(tables.query, tables.key),
-            bias=(tables.query_bias, tables.key_bias),
+            bias=(tables.query_bias.astype(bf16), tables.key_bias.astype(bf16)),
             states=(entering, d_leaving),
         )
     )
@@ -184,25 +184,25 @@ def _run_side(side: int, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref])
 
         # Each side makes its own operands, and then both read all four.
         plgpu.barrier_wait(smem["loaded"])
-        angles = tiles.load(smem["angles"])
-        own_vectors = tiles.head_vectors(smem["shared"].at[side], smem["bias"].at[side], *tiles.cos_sin(angles))
+        cos, sin = tiles.cos_sin(tiles.load(smem["angles"]))
+        own_vectors = tiles.head_vectors(smem["shared"].at[side], smem["bias"].at[side], cos, sin)
         pl.when(head > 0)(lambda: plgpu.barrier_wait(smem["released"]))
         vectors[...] = own_vectors
         if side == QUERY:
-            half_z, d_y = tiles.load(smem["raw_z"]).astype(f32) * 0.5, tiles.load(smem["raw_d_y"]).astype(f32)
+            half_z, d_y = tiles.load_wide(smem["raw_z"]) * 0.5, tiles.load(smem["raw_d_y"])
             tanh = jnp.tanh(half_z)
             silu = half_z + half_z * tanh
-            values[...] = (d_y * silu).astype(bf16)
+            values[...] = d_y * silu.astype(bf16)
             sigmoid = 0.5 + 0.5 * tanh
-            d_gate = (d_y * (sigmoid + silu * (1 - sigmoid))).astype(bf16)
+            d_gate = d_y * (sigmoid + silu * (0.5 - 0.5 * tanh)).astype(bf16)
         else:
             values[...] = tiles.load(smem["raw_x"])
         plgpu.barrier_wait(smem["states_loaded"].at[head % 2])
         if side == KEY:
             # The pairs that span the whole chunk, from the state entering it to the one leaving it.
-            entering, d_leaving = (tiles.load(smem["states"].at[head % 2, i]).astype(f32) for i in SIDES)
+            entering, d_leaving = (tiles.load_wide(smem["states"].at[head % 2, i]) for i in SIDES)
             store_row_sum(KEPT, entering * d_leaving)
-            spanning = _torque(d_leaving, entering) * scalars[tiles.READ, CHUNK - 1]
+            spanning = (_torque(d_leaving, entering) * scalars[tiles.READ, CHUNK - 1]).astype(bf16)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         plgpu.commit_smem()
         plgpu.barrier_arrive(smem["ready"])
@@ -212,7 +212,7 @@ def _run_side(side: int, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref])
         scores, d_scores, weights = tiles.multiply(
             Sum([(vectors, tiles.transposed(other_vectors))]),
             Sum([(values, tiles.transposed(other_values))]),
-            meanwhile=lambda: tiles.pair_weights(scalars, in_document(), transposed=side == KEY),
+            meanwhile=lambda: tiles.pair_weights(scalars, in_document, transposed=side == KEY),
         )
         scores *= weights
         pair_gradients = scores * d_scores
@@ -221,29 +221,32 @@ def _run_side(side: int, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref])
             Sum([(vectors, tiles.transposed(state))]), meanwhile=lambda: store_row_sum(PAIRS + side, pair_gradients)
         )
         scale = tiles.per_row(scalars.at[tiles.READ if side == QUERY else tiles.WRITE], HEAD)
-        own, other = tiles.load(values).astype(f32), tiles.load(other_values).astype(f32)
+        own, other = tiles.load_wide(values), tiles.load_wide(other_values)
         store_row_sum(SCALE + side, own * result)
         if side == KEY:
             store_row_sum(SKIP, own * other)
-        scaled = (own * scale).astype(bf16)
+        scaled = tiles.load(values) * scale.astype(bf16)
         result = result * scale + other * tiles.per_row(scalars.at[tiles.SKIP], HEAD)
-        result, d_turning, _ = tiles.multiply(Sum([(scores, other_values)], result), Sum([(scaled, state.at[:, TURNING])]))
+        result, d_turning, _ = tiles.multiply(
+            Sum([(scores, other_values)], result), Sum([(scaled, state.at[:, TURNING])])
+        )
         if side == KEY:
-            leaving = _torque(tiles.load(vectors.at[:, TURNING]).astype(f32), d_turning)
-            smem["torques"][4] = (spanning - leaving).astype(bf16)
+            outside = tiles.widen(spanning) - _torque(tiles.load_wide(vectors.at[:, TURNING]), d_turning)
+            smem["torques"][4] = outside.astype(bf16)
 
         def store_result() -> None:
-            result_s[...] = (result * d_gate.astype(f32) if side == QUERY else result).astype(bf16)
+            result_s[...] = result.astype(bf16) * d_gate if side == QUERY else result.astype(bf16)
 
-        d_turning, _ = tiles.multiply(Sum([(d_scores, other_vectors.at[:, TURNING])], d_turning), meanwhile=store_result)
+        d_turning, _ = tiles.multiply(
+            Sum([(d_scores, other_vectors.at[:, TURNING])], d_turning), meanwhile=store_result
+        )
 
         def finish_turning() -> tuple[Array, Array]:
-            torque = _torque(tiles.load(vectors.at[:, TURNING]).astype(f32), d_turning)
+            torque = _torque(tiles.load_wide(vectors.at[:, TURNING]), d_turning)
             if side == KEY:
-                torque += spanning - leaving
+                torque += outside
             smem["torques"][2 * side], smem["torques"][2 * side + 1] = tiles.split_precision(torque, bf16)
-            cos, sin = tiles.cos_sin(angles)
-            return torque, tiles.turn(d_turning, cos, -sin)
+            return torque, tiles.turn(d_turning, tiles.widen(cos), -tiles.widen(sin))
 
         d_still, (torque, d_turning) = tiles.multiply(
             Sum([(scaled, state.at[:, STILL]), (d_scores, other_vectors.at[:, STILL])]), meanwhile=finish_turning
@@ -258,6 +261,7 @@ def _run_side(side: int, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref])
         sums = [(tiles.transposed(smem["earlier"]), smem["torques"].at[2 * side + part]) for part in range(2)]
         if side == KEY:
             sums.append((smem["earlier"], smem["torques"].at[4]))
+        speed = tiles.load_direct(inputs.speed.at[row, chunk])
         d_step, d_bias, (d_turning_sum, d_still_sum) = tiles.multiply(
             Sum(sums, torque),
             Sum([(tiles.transposed(state), tiles.transposed(smem["ones"]))]),
@@ -274,12 +278,10 @@ def _run_side(side: int, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref])
     fetch(0)
     for head in range(min(2, heads)):
         fetch_state(head)
-    bounds = inputs.bounds.at[row, chunk]
-    in_document = functools.partial(tiles.earlier if side == QUERY else tiles.later, bounds)
+    in_document = tiles.load_mask(inputs.bounds.at[row, chunk], tiles.EARLIER if side == QUERY else tiles.LATER)
     if side == QUERY:
         tiles.fetch(smem["constants_loaded"], (inputs.ones, smem["ones"]))
-        smem["earlier"][...] = jnp.where(in_document(), 1.0, 0.0).astype(bf16)
-    speed = tiles.load_direct(inputs.speed.at[row, chunk])
+        smem["earlier"][...] = tiles.mask_matrix(in_document, bf16)
     plgpu.barrier_wait(smem["constants_loaded"])
     start = tiles.zeros(CHUNK, 2 * ANGLES), tiles.zeros(CHUNK, STATE - 2 * ANGLES), tiles.zeros(CHUNK, ANGLES)
     *d_shared, outputs.d_speed[side, row, chunk] = lax.fori_loop(0, heads, step, start)

@@ -27,7 +27,13 @@ def state_gradients(
     rows, chunks, heads = tables.scalars.shape[:3]
 
     def mamba3_state_gradients(
-        projection: Ref, tables: Tables, angles: Ref, d_y: Ref, d_final: Ref, d_leaving: Ref, d_initial: Ref,
+        projection: Ref,
+        tables: Tables,
+        angles: Ref,
+        d_y: Ref,
+        d_final: Ref,
+        d_leaving: Ref,
+        d_initial: Ref,
         **smem: Ref,
     ) -> None:
         row, head = lax.axis_index("row"), lax.axis_index("head")
@@ -48,8 +54,8 @@ def state_gradients(
             plgpu.barrier_wait(smem["loaded"])
             cos, sin = tiles.cos_sin(tiles.load(smem["angles_s"]))
             smem["query_s"][...] = tiles.head_vectors(smem["shared_query"], smem["bias_s"], cos, sin)
-            z, d_y = (tiles.load(tiles.transposed(smem[name])).astype(f32) for name in ("raw_z", "raw_d_y"))
-            d_read = (d_y * tiles.silu(z) * tiles.per_column(smem["read_s"])).astype(bf16)
+            z, d_y = (tiles.load(tiles.transposed(smem[name])) for name in ("raw_z", "raw_d_y"))
+            d_read = d_y * (tiles.silu(tiles.widen(z)) * tiles.per_column(smem["read_s"])).astype(bf16)
             d_state *= smem["read_s"][CHUNK - 1]
             plgpu.commit_smem()
             pl.when(chunk > 0)(lambda: fetch(chunk - 1))
@@ -60,7 +66,7 @@ def state_gradients(
             return d_state
 
         fetch(chunks - 1)
-        smem["bias_s"][...] = tables.query_bias[head]
+        smem["bias_s"][...] = tables.query_bias[head].astype(bf16)
         plgpu.commit_smem()
         d_state = tiles.zeros(HEAD, STATE) if d_final is None else tiles.load_direct(d_final.at[row, head])
         d_state = lax.fori_loop(0, chunks, step, d_state)
@@ -80,7 +86,7 @@ def state_gradients(
             **{name: tiles.window_buffer() for name in ("raw_z", "raw_d_y")},
             "angles_s": tiles.angle_buffer(),
             "read_s": plgpu.SMEM((CHUNK,), f32),
-            "bias_s": plgpu.SMEM((STATE,), f32),
+            "bias_s": plgpu.SMEM((STATE,), bf16),
             "loaded": plgpu.Barrier(num_arrivals=5),
         },
         grid=(rows, heads),

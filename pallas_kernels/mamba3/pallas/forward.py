@@ -1,7 +1,6 @@
 """The forward kernel. One warpgroup walks one head of one row, with the state in its registers."""
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -15,7 +14,7 @@ from .tiles import CHUNK, HEAD, STATE, Ref, Sum, bf16, f32
 def forward(
     projection: Float[Array, "rows length width"],
     tables: Tables,
-    bounds: Int[Array, "rows chunks 3 64"],
+    bounds: Int[Array, "rows chunks 5 64"],
     angles: Float[Array, "rows chunks heads 64 32"],
     initial: Float[Array, "rows heads 64 128"] | None,
     *,
@@ -30,7 +29,14 @@ def forward(
     rows, chunks, heads = tables.scalars.shape[:3]
 
     def mamba3_forward(
-        projection: Ref, tables: Tables, bounds: Ref, angles: Ref, initial: Ref, y: Ref, final: Ref, entering: Ref,
+        projection: Ref,
+        tables: Tables,
+        bounds: Ref,
+        angles: Ref,
+        initial: Ref,
+        y: Ref,
+        final: Ref,
+        entering: Ref,
         **smem: Ref,
     ) -> None:
         row, head = lax.axis_index("row"), lax.axis_index("head")
@@ -52,36 +58,33 @@ def forward(
 
         def step(chunk: Array, state: Array) -> Array:
             scalars = smem["scalars_s"].at[chunk % 2]
-            in_document = tiles.earlier(bounds.at[row, chunk])
+            in_document = tiles.load_mask(bounds.at[row, chunk], tiles.EARLIER)
             state_s[...] = state.astype(bf16)
             plgpu.barrier_wait(smem["loaded"])
             cos, sin = tiles.cos_sin(tiles.load(smem["angles_s"]))
             key_s[...] = tiles.head_vectors(smem["shared_key"], smem["bias_s"].at[0], cos, sin)
             query = tiles.head_vectors(smem["shared_query"], smem["bias_s"].at[1], cos, sin)
             x_s[...] = x = tiles.load(smem["raw_x"])
-            written_s[...] = (x.astype(f32) * tiles.per_row(scalars.at[tiles.WRITE], HEAD)).astype(bf16)
+            written_s[...] = x * tiles.per_row(scalars.at[tiles.WRITE], HEAD, bf16)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.commit_smem()
             pl.when(chunk + 1 < chunks)(lambda: fetch(chunk + 1))
             if keep_entering:
                 plgpu.copy_smem_to_gmem(state_s, entering.at[row, chunk, head])
 
-            scores, out, (weights, state) = tiles.multiply(
+            state *= scalars[tiles.READ, CHUNK - 1]
+            scores, out, weights = tiles.multiply(
                 Sum([(query, tiles.transposed(key_s))]),
                 Sum([(query, tiles.transposed(state_s))]),
-                meanwhile=lambda: (tiles.pair_weights(scalars, in_document), state * scalars[tiles.READ, CHUNK - 1]),
+                meanwhile=lambda: tiles.pair_weights(scalars, in_document),
             )
             out *= tiles.per_row(scalars.at[tiles.READ], HEAD)
-            out += tiles.load(x_s).astype(f32) * tiles.per_row(scalars.at[tiles.SKIP], HEAD)
-
-            def gate() -> Array:
-                plgpu.barrier_wait(smem["gate_loaded"])
-                return tiles.silu(tiles.load(smem["raw_z"]).astype(f32))
-
+            out += tiles.load_wide(x_s) * tiles.per_row(scalars.at[tiles.SKIP], HEAD)
+            plgpu.barrier_wait(smem["gate_loaded"])
             out, state, gated = tiles.multiply(
                 Sum([((scores * weights).astype(bf16), x_s)], out),
                 Sum([(tiles.transposed(written_s), key_s)], state),
-                meanwhile=gate,
+                meanwhile=lambda: tiles.silu(tiles.load_wide(smem["raw_z"])),
             )
             smem["y_s"][...] = (out * gated).astype(bf16)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -93,7 +96,7 @@ def forward(
         fetch(0)
         fetch_gate(0)
         for i, bias in enumerate((tables.key_bias, tables.query_bias)):
-            smem["bias_s"][i] = bias[head]
+            smem["bias_s"][i] = bias[head].astype(bf16)
         plgpu.commit_smem()
         state = tiles.zeros(HEAD, STATE) if initial is None else tiles.load_direct(initial.at[row, head])
         state = lax.fori_loop(0, chunks, step, state)
@@ -115,7 +118,7 @@ def forward(
             **{name: tiles.window_buffer() for name in ("raw_x", "raw_z", "y_s")},
             "angles_s": tiles.angle_buffer(),
             "scalars_s": plgpu.SMEM((2, len(tiles.SCALARS), CHUNK), f32),
-            "bias_s": plgpu.SMEM((2, STATE), f32),
+            "bias_s": plgpu.SMEM((2, STATE), bf16),
             "loaded": plgpu.Barrier(num_arrivals=5),
             "gate_loaded": plgpu.Barrier(),
         },

@@ -34,7 +34,8 @@ def make_tables(terms: Terms, documents: Int[Array, "rows chunks 64"]) -> Tables
     )
 
 
-def make_bounds(documents: Int[Array, "rows chunks 64"]) -> Int[Array, "rows chunks 3 64"]:
-    mine, other = documents[..., :, None], documents[..., None, :]
-    first, end = jnp.sum(other < mine, axis=-1, dtype=jnp.int32), jnp.sum(other <= mine, axis=-1, dtype=jnp.int32)
-    return jnp.stack([first, end - 1, (documents == 0).astype(jnp.int32)], axis=2)
+def make_bounds(documents: Int[Array, "rows chunks 64"]) -> Int[Array, "rows chunks 5 64"]:
+    earlier = chunks.earlier(documents)
+    bits = 1 << jnp.arange(32, dtype=jnp.int32)
+    words = [jnp.sum(jnp.where(half, bits, 0), axis=-1) for m in (earlier, earlier.mT) for half in jnp.split(m, 2, -1)]
+    return jnp.stack([*words, (documents == 0).astype(jnp.int32)], axis=2)

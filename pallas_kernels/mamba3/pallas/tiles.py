@@ -6,20 +6,25 @@ Every kernel works on 64-token tiles held in the register layout of Hopper's `wg
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
 from jax.typing import DTypeLike
+from jaxlib.mlir.dialects import llvm, vector
 
 type Ref = Any  # Pallas has no public type that covers both a reference and a view of one.
 
 CHUNK, HEAD, STATE, ANGLES = 64, 64, 128, 32
 # The rows of the table of per-token scalars. A pair s < t weighs exp2(ELAPSED[t] - SOURCE[s]).
 SCALARS = ELAPSED, SOURCE, READ, WRITE, SKIP, DT = range(6)
-# The rows of the table of document bounds: where in the chunk each token's document has its first and last token, and
-# whether it runs in from the chunk before.
-BOUNDS = FIRST, LAST, CONTINUES = range(3)
+# The rows of the table of document bounds. Two words of bits say which tokens of the chunk come earlier in a token's
+# document, and two which come later. The last row says whether that document runs in from the chunk before.
+BOUNDS = EARLIER, _, LATER, _, CONTINUES = range(5)
 
 bf16, f16, f32 = jnp.bfloat16, jnp.float16, jnp.float32
 TILE = plgpu.Layout.WGMMA
@@ -70,10 +75,11 @@ def zeros(rows: int, columns: int) -> Array:
     return plgpu.layout_cast(jnp.zeros((rows, columns), f32), TILE)
 
 
-def per_row(ref: Ref, columns: int) -> Array:
+def per_row(ref: Ref, columns: int, dtype: DTypeLike | None = None) -> Array:
     """A tile whose row i is filled with ref[i]."""
     vector = plgpu.load(ref, layout=TILE.reduce(1), optimized=False)
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (ref.shape[0], columns), (0,)), TILE)
+    tile = plgpu.layout_cast(lax.broadcast_in_dim(vector, (ref.shape[0], columns), (0,)), TILE)
+    return tile.astype(dtype or ref.dtype)
 
 
 def per_column(ref: Ref) -> Array:
@@ -82,27 +88,52 @@ def per_column(ref: Ref) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, (CHUNK, ref.shape[0]), (1,)), TILE)
 
 
-def index(axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, (CHUNK, CHUNK), axis, layout=TILE)
+def load_mask(bounds: Ref, which: int) -> list[Array]:
+    """The `EARLIER` or `LATER` bits, shifted so that `masked` tests them against constants."""
+    lane = plgpu.broadcasted_iota(jnp.int32, (CHUNK, 8), 1, layout=TILE)
+    return [per_row(bounds.at[which + word], 8) >> lane for word in range(2)]
 
 
-def earlier(bounds: Ref) -> Array:
-    """True where the column's token comes before the row's, in the same document."""
-    return (index(1) < index(0)) & (index(1) >= per_row(bounds.at[FIRST], CHUNK))
+def masked(mask: list[Array], tile: Array) -> Array:
+    """Zeroes the tile outside the mask."""
+    parts = [jnp.where(mask[i // 32] & (1 << i % 32) != 0, tile[:, i : i + 8], 0.0) for i in range(0, CHUNK, 8)]
+    return jnp.concatenate(parts, axis=1)
 
 
-def later(bounds: Ref) -> Array:
-    """The transpose of `earlier`."""
-    return (index(1) > index(0)) & (index(1) <= per_row(bounds.at[LAST], CHUNK))
+def mask_matrix(mask: list[Array], dtype: DTypeLike) -> Array:
+    return masked(mask, zeros(CHUNK, CHUNK) + 1).astype(dtype)
 
 
-def pair_weights(scalars: Ref, mask: Array, *, transposed: bool = False) -> Array:
+def pair_weights(scalars: Ref, mask: list[Array], *, transposed: bool = False) -> Array:
     """What the row's token reads of the column's, apart from the product of query and key."""
     if transposed:
         exponent = per_column(scalars.at[ELAPSED]) - per_row(scalars.at[SOURCE], CHUNK)
     else:
         exponent = per_row(scalars.at[ELAPSED], CHUNK) - per_column(scalars.at[SOURCE])
-    return jnp.where(mask, jnp.exp2(exponent), 0.0)
+    return masked(mask, jnp.exp2(exponent))
+
+
+def widen(tile: Array) -> Array:
+    """bfloat16 to float32, in two instructions a pair where `astype` takes three."""
+
+    @plgpu.inline_mgpu(arg_types=(TILE,), return_type=plgpu.ShapeDtypeStruct(tile.shape, f32, layout=TILE))
+    def unpack(_: Any, packed: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        word, pair = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), ir.F32Type.get())
+        registers = np.empty_like(packed.registers)
+        for i, register in np.ndenumerate(packed.registers):
+            bits = mgpu.utils.bitcast(register, word)
+            parts = [
+                llvm.inline_asm(pair.element_type, [bits], ptx, "=f,r")
+                for ptx in ("shl.b32 $0, $1, 16;", "and.b32 $0, $1, 0xffff0000;")
+            ]
+            registers[i] = vector.from_elements(pair, parts)
+        return mgpu.FragmentedArray(_registers=registers, _layout=packed.layout, _is_signed=None)
+
+    return unpack(tile)
+
+
+def load_wide(ref: Ref) -> Array:
+    return widen(load(ref))
 
 
 def halves(pairs: Array) -> tuple[Array, Array]:
@@ -117,13 +148,13 @@ def turn(pairs: Array, cos: Array, sin: Array) -> Array:
 
 def head_vectors(shared: Ref, bias: Ref, cos: Array, sin: Array) -> Array:
     """One head's keys or queries in bf16, from the vectors that all heads share."""
-    vectors = load(shared).astype(f32) + per_column(bias)
-    return jnp.concatenate([turn(vectors, cos, sin), vectors[:, 2 * ANGLES :]], axis=1).astype(bf16)
+    vectors = load(shared) + per_column(bias)
+    return jnp.concatenate([turn(vectors, cos, sin), vectors[:, 2 * ANGLES :]], axis=1)
 
 
 def cos_sin(angles: Array) -> tuple[Array, Array]:
     angles = angles.astype(f32)
-    return jnp.cos(angles), jnp.sin(angles)
+    return jnp.cos(angles).astype(bf16), jnp.sin(angles).astype(bf16)
 
 
 def silu(z: Array) -> Array:
@@ -135,7 +166,7 @@ def silu(z: Array) -> Array:
 def split_precision(values: Array, dtype: DTypeLike) -> tuple[Array, Array]:
     """Two 16-bit tiles whose sum has twice the precision of one."""
     high = values.astype(dtype)
-    return high, (values - high.astype(f32)).astype(dtype)
+    return high, (values - (widen(high) if dtype == bf16 else high.astype(f32))).astype(dtype)
 
 
 class Sum(NamedTuple):
@@ -154,12 +185,21 @@ def multiply(*sums: Sum, meanwhile: Callable[[], Any] = lambda: None) -> tuple[A
                 accumulator[...] = start
         for accumulator, (products, _) in zip(accumulators, sums, strict=True):
             for left, right in products:
-                plgpu.wgmma(accumulator, left, right)
-        result = meanwhile()
+                plgpu.wgmma(accumulator, left if isinstance(left, Array) else _pinned(left), _pinned(right))
+        # The barrier keeps LLVM from moving this work down past the wait.
+        result = jax.tree.map(lax.optimization_barrier, meanwhile())
         return (*(accumulator[...] for accumulator in accumulators), result)
 
     shapes = [(products[0][0].shape[0], products[0][1].shape[1]) for products, _ in sums]
     return tuple(pl.run_scoped(run, *(plgpu.ACC(shape, f32) for shape in shapes)))
+
+
+def _pinned(ref: Ref) -> Ref:
+    """The same buffer, at an address that LLVM cannot prove constant.
+
+    Otherwise it hoists a 64-bit descriptor out of the loop for every `wgmma` instruction, and they spill.
+    """
+    return ref.at[pl.ds(lax.optimization_barrier(jnp.int32(0)) * CHUNK, ref.shape[0])]
 
 
 def transposed(ref: Ref) -> Ref:

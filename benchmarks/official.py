@@ -1,0 +1,67 @@
+"""The official Triton kernels of `mamba-ssm`, run from an unpacked source distribution. Needs torch and einops."""
+
+import importlib
+import sys
+import types
+from pathlib import Path
+
+import torch
+
+# What the official autotuner picks on an H200: module, kernel, warps, stages, register cap, and constants.
+H200_WINNERS = [
+    ("mamba3_siso_fwd", "mamba3_siso_fwd_kernel", 4, 2, None, {}),
+    ("mamba3_siso_bwd", "mamba3_siso_bwd_kernel_dzdo", 8, 1, 128, {"CHUNK_SIZE": 32}),
+    ("mamba3_siso_bwd", "mamba3_siso_bwd_kernel_dqkv", 4, 2, 256, {}),
+    ("mamba3_siso_bwd", "mamba3_siso_bwd_kernel_rotary_bias_angles", 4, 2, 256, {}),
+    ("mamba3_siso_bwd", "mamba3_siso_bwd_kernel_ddt_dtrap_dinput_states", 4, 2, None, {"CHUNK_SIZE": 128}),
+    ("angle_dt", "angle_dt_fwd_kernel", 2, 3, None, {}),
+    ("angle_dt", "angle_dt_bwd_kernel", 2, 3, None, {}),
+]
+
+
+def load(source: Path, *, autotune: bool):
+    """Returns `mamba3_siso_combined`. The package's `__init__` is skipped, since it imports a compiled extension."""
+    if not (source / "mamba_ssm").is_dir():
+        sys.exit(f"{source} has no mamba_ssm folder: unpack the source distribution of mamba-ssm there")
+    sys.modules["mamba_ssm"] = package = types.ModuleType("mamba_ssm")
+    package.__path__ = [str(source / "mamba_ssm")]
+
+    def module(name):
+        return importlib.import_module(f"mamba_ssm.ops.triton.mamba3.{name}")
+
+    for file, name, *winner in [] if autotune else H200_WINNERS:
+        kernel = getattr(module(file), name)
+        kernel.configs = [c for c in kernel.configs if [c.num_warps, c.num_stages, c.maxnreg, c.kwargs] == winner]
+        if not kernel.configs:
+            sys.exit(f"this version of {name} lacks the recorded configuration: pass --autotune")
+    return module("mamba3_siso_combined").mamba3_siso_combined
+
+
+def operands(projection, weights, layout):
+    """Our operands as the official kernels take them, contiguous and with the norms and activations already applied."""
+    rows, length, _ = projection.shape
+    raw = {name: projection[..., span] for name, span in layout.columns.items()}
+    dt = torch.nn.functional.softplus(raw["dt"].float() + weights.dt_bias)
+    rate = torch.where(raw["A"] >= 0, 1 + raw["A"].float(), 1 / (1 - raw["A"].float())).clamp(min=1e-4)
+    # The official kernels pair adjacent channels.
+    pairs = torch.arange(2 * layout.angles).reshape(2, -1).T.flatten()
+    order = torch.cat([pairs, torch.arange(2 * layout.angles, layout.state_size)]).cuda()
+
+    def normalised(name, scale):
+        vectors = torch.nn.functional.rms_norm(raw[name].float(), scale.shape, scale, eps=1e-5)
+        return vectors[:, :, None, order].bfloat16()
+
+    named = {
+        "Q": normalised("C", weights.C_norm),
+        "K": normalised("B", weights.B_norm),
+        "V": raw["x"].reshape(rows, length, layout.heads, -1),
+        "ADT": (-rate * dt).mT,
+        "DT": dt.mT,
+        "Trap": raw["trap"].mT,
+        "Q_bias": weights.C_bias[:, order],
+        "K_bias": weights.B_bias[:, order],
+        "Angles": raw["angle"][:, :, None].expand(-1, -1, layout.heads, -1),
+        "D": weights.D,
+        "Z": raw["z"].reshape(rows, length, layout.heads, -1),
+    }
+    return {name: operand.contiguous().detach().requires_grad_() for name, operand in named.items()}

@@ -1,0 +1,100 @@
+"""What holds bit for bit, and what holds however a row is cut up."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scan_cases import Case, backend_scan, values_and_gradients
+
+from pallas_kernels.mamba3 import ScanLayout, ScanState, mamba3_reference, mamba3_scan
+
+SETUPS = [
+    pytest.param("xla", ScanLayout(3, head_size=8, state_size=16, angles=4), jnp.float32, id="xla"),
+    pytest.param("pallas", ScanLayout(3), jnp.bfloat16, id="pallas", marks=pytest.mark.gpu),
+]
+every_backend = pytest.mark.parametrize(("backend", "layout", "dtype"), SETUPS)
+CUTS = (1, 37, 63, 64, 65, 150, 199)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def scan_and_pull_back(backend, layout, projection, weights, starts, d_y):
+    y, pullback = jax.vjp(lambda p: mamba3_scan(p, weights, layout, starts=starts, backend=backend), projection)
+    return y, pullback(d_y.astype(y.dtype))[0]
+
+
+def two_texts(layout, dtype):
+    case = Case(layout, 2, 200, "no_decay")
+    (projection, weights, _), _ = case.inputs(dtype)
+    (other, _, _), _ = case.inputs(dtype, seed=1)
+    return projection, other, weights, np.ones((2, 200, layout.heads * layout.head_size), np.float32)
+
+
+@every_backend
+def test_later_tokens_leave_earlier_outputs_alone(backend, layout, dtype):
+    projection, other, weights, d_y = two_texts(layout, dtype)
+    y, _ = scan_and_pull_back(backend, layout, projection, weights, np.zeros((2, 200), bool), d_y)
+    for cut in CUTS:
+        changed = np.concatenate([projection[:, :cut], other[:, cut:]], axis=1)
+        starts = np.stack([np.arange(200) == cut, np.arange(200) == cut + 1])
+        y_changed, _ = scan_and_pull_back(backend, layout, changed, weights, starts, d_y)
+        assert np.array_equal(np.asarray(y)[:, :cut], np.asarray(y_changed)[:, :cut]), cut
+        assert not np.array_equal(np.asarray(y)[:, cut], np.asarray(y_changed)[:, cut]), cut
+
+
+@every_backend
+def test_nothing_crosses_a_document_boundary(backend, layout, dtype):
+    projection, other, weights, ones = two_texts(layout, dtype)
+    for cut in CUTS:
+        starts = np.tile(np.arange(200) == cut, (2, 1))
+        d_y = ones * (np.arange(200) >= cut)[:, None]
+        changed = np.concatenate([other[:, :cut], projection[:, cut:]], axis=1)
+        y, gradient = jax.device_get(scan_and_pull_back(backend, layout, projection, weights, starts, d_y))
+        y_changed, _ = jax.device_get(scan_and_pull_back(backend, layout, changed, weights, starts, d_y))
+        assert np.array_equal(y[:, cut:], y_changed[:, cut:]), cut
+        assert not gradient[:, :cut].any(), cut
+        assert gradient[:, cut:].any(), cut
+
+
+@every_backend
+def test_a_row_in_pieces_equals_the_whole(backend, layout, dtype):
+    (projection, weights, _), starts = Case(layout, 2, 140, "no_decay", starts=(69,)).inputs(dtype)
+    scan = jax.jit(backend_scan(backend), static_argnums=2)
+    state, pieces = ScanState.zeros(2, layout), []
+    for piece in (slice(0, 69), slice(69, 70), slice(70, 139), slice(139, 140)):
+        y, state = scan(projection[:, piece], weights, layout, starts=starts[:, piece], initial_state=state)
+        pieces.append(np.asarray(y, np.float32))
+    whole, _ = mamba3_reference(projection, weights, layout, starts=starts)
+    error = np.linalg.norm(np.concatenate(pieces, axis=1) - whole) / np.linalg.norm(whole)
+    assert error < (1e-4 if dtype == jnp.float32 else 1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+def test_launches_repeat_bit_for_bit(backend):
+    """Enough blocks to fill the GPU several times over, which is where a race would show."""
+    case = Case(ScanLayout(24), 16, 1000, starts=(0, 300, 640), states=True)
+    operands, starts = jax.device_put(case.inputs(jnp.bfloat16))
+    launch = functools.partial(values_and_gradients, backend_scan(backend), case.layout, starts, operands)
+    same = jax.jit(lambda a, b: jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))).all())
+    first = launch()
+    assert all(same(first, launch()) for _ in range(100))
+
+
+@pytest.mark.gpu
+def test_offsets_past_two_to_the_31():
+    """Equal rows give equal results, when the projection and the saved states each have over 2**31 elements."""
+    layout, rows = ScanLayout(24), 352
+    (row, weights, _), starts = Case(layout, 1, 2048, starts=(700,)).inputs(jnp.bfloat16)
+    assert rows * row.size > 2**31
+
+    @jax.jit
+    def ends(row):
+        projection, d_y = jnp.tile(row, (rows, 1, 1)), jnp.tile(row[..., : 24 * 64], (rows, 1, 1))
+        results = scan_and_pull_back("pallas", layout, projection, weights, jnp.tile(starts, (rows, 1)), d_y)
+        return [(result[0], result[-1]) for result in results]
+
+    for first, last in jax.device_get(ends(row)):
+        assert first.any()
+        assert np.array_equal(first, last)

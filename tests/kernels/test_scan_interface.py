@@ -1,0 +1,115 @@
+"""The choice of backend, the errors, and what the Pallas backend compiles to."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scan_cases import Case, backend_scan, values_and_gradients
+from simulated_hopper import pretend_hopper
+
+from pallas_kernels import backends
+from pallas_kernels.backends import UnsupportedError
+from pallas_kernels.mamba3 import ScanLayout, choose_backend, mamba3_scan
+
+LAYOUT = ScanLayout(2)
+
+
+def test_the_layout_is_the_official_one():
+    layout = ScanLayout(24)
+    starts = {name: span.start for name, span in layout.columns.items()}
+    assert starts == {"z": 0, "x": 1536, "B": 3072, "C": 3200, "dt": 3328, "A": 3352, "trap": 3376, "angle": 3400}
+    assert (layout.columns["angle"].stop, layout.width) == (3432, 3456)
+
+
+@pytest.mark.parametrize(("sizes", "message"), [({"heads": 0}, "heads"), ({"heads": 1, "angles": 65}, "angles")])
+def test_impossible_sizes_are_named(sizes, message):
+    with pytest.raises(ValueError, match=message):
+        ScanLayout(**sizes)
+
+
+def test_auto_picks_pallas_only_where_it_runs(monkeypatch):
+    with pretend_hopper():
+        assert choose_backend("auto", LAYOUT, jnp.bfloat16).name == "pallas"
+        assert choose_backend("xla", LAYOUT, jnp.bfloat16).name == "xla"
+        assert choose_backend("auto", LAYOUT, jnp.float32) == (
+            "xla",
+            "pallas needs the projection in bfloat16, not float32",
+        )
+    monkeypatch.setattr(backends, "compute_capability", lambda: (8, 0))
+    name, reason = choose_backend("auto", LAYOUT, jnp.bfloat16)
+    assert name == "xla"
+    assert "Hopper" in reason
+    with pytest.raises(UnsupportedError, match="Hopper"):
+        choose_backend("pallas", LAYOUT, jnp.bfloat16)
+
+
+def test_an_unknown_backend_is_refused():
+    with pytest.raises(ValueError, match="unknown backend 'cuda'"):
+        choose_backend("cuda", LAYOUT, jnp.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "dtype", "message"),
+    [
+        (LAYOUT, (1, 64, 550), jnp.bfloat16, "projection's width to be a multiple of 8, not 550"),
+        (LAYOUT, (1, 64, 576), jnp.float16, "projection in bfloat16, not float16"),
+        (LAYOUT, (65_536, 1, 576), jnp.bfloat16, "projection of at most 65535 rows"),
+        (ScanLayout(2, head_size=32), (1, 64, 576), jnp.bfloat16, "layout with head_size 64"),
+    ],
+)
+def test_pallas_refuses_what_it_cannot_read_in_place(layout, shape, dtype, message):
+    (_, weights, _), _ = Case(layout, 1, 1).inputs(dtype)
+    with pretend_hopper(), pytest.raises(UnsupportedError, match=message):
+        jax.eval_shape(lambda p: mamba3_scan(p, weights, layout, backend="pallas"), jax.ShapeDtypeStruct(shape, dtype))
+
+
+def test_a_wrong_operand_is_named():
+    (projection, weights, state), starts = Case(LAYOUT, 2, 9, starts=(0,), states=True).inputs(jnp.float32)
+    right = {"projection": projection, "weights": weights, "starts": starts, "initial_state": state}
+    for name, wrong, message in [
+        ("projection", projection[0], r"projection must be \[rows, length, width\]"),
+        ("projection", projection[:, :0], "not empty"),
+        ("projection", projection[..., :549], "projection has 549 columns, but .* needs 550"),
+        ("projection", projection.astype(np.int32), "projection must be floating point"),
+        ("weights", weights._replace(B_bias=weights.B_norm), r"weights.B_bias must have shape \(2, 128\)"),
+        ("starts", starts.astype(np.int32), "starts must be boolean"),
+        ("starts", starts[:1], r"starts must have shape \(2, 9\)"),
+        ("initial_state", state._replace(x=state.key), "initial_state.x must have shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mamba3_scan(layout=LAYOUT, **right | {name: wrong})
+
+
+def traced(case, width):
+    (projection, *rest), starts = case.inputs(jnp.bfloat16)
+    return values_and_gradients.trace(backend_scan("pallas"), case.layout, starts, (projection[..., :width], *rest))
+
+
+@pytest.mark.parametrize(
+    ("case", "width"),
+    [(Case(ScanLayout(24), 2, 333, starts=(9,)), 3432), (Case(ScanLayout(1), 1, 1, states=True), 448)],
+    ids=str,
+)
+def test_the_kernels_lower_for_hopper(case, width):
+    jax.clear_caches()  # A trace made for the interpreter would be found again.
+    with pretend_hopper():
+        text = traced(case, width).lower(lowering_platforms=("cuda",)).as_text()
+    assert len(re.findall(r"custom_call @mosaic_gpu", text)) == 4
+
+
+@pytest.mark.gpu
+def test_x_and_z_are_never_copied():
+    """Apart from the kernels and the test's cotangent, all that writes a large array is one update in place."""
+    rows, length, layout = 4, 1001, ScanLayout(24)
+    text = traced(Case(layout, rows, length), 3432).lower().compile().as_text()
+    writers = []
+    for name, shape, op in re.findall(r"(\S+) = \w+\[([\d,]+)\]\S* ([\w-]+)\(", text[text.index("ENTRY") :]):
+        is_large = math.prod(map(int, shape.split(","))) >= rows * length * 24 * 64
+        if is_large and op not in ("parameter", "get-tuple-element", "bitcast", "custom-call"):
+            writers.append((shape, name))
+    (cotangent, _), (gradient, update) = sorted(writers)
+    assert (cotangent, gradient) == ("4,1001,1536", "4,1001,3432")
+    assert "dynamic_update_slice" in update
