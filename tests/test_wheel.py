@@ -23,7 +23,7 @@ sys.exit(distribution.entry_points["hydra-jax"].load()())
 def test_the_wheel_is_complete_and_trains_beside_a_users_data_folder(tmp_path):
     source, site, project = (tmp_path / name for name in ("source", "site", "project"))
     for name in ("hydra_jax", "pallas_kernels", "data"):
-        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__", ".*"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     wanted = {
