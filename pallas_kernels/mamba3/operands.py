@@ -48,7 +48,8 @@ class ScanLayout:
     @property
     def width(self) -> int:
         """A projection width that every backend reads in place. Columns past the last field are ignored."""
-        return -(-self.columns["angle"].stop // WIDTH_MULTIPLE) * WIDTH_MULTIPLE
+        used: int = self.columns["angle"].stop
+        return -(-used // WIDTH_MULTIPLE) * WIDTH_MULTIPLE
 
 
 class ScanWeights(NamedTuple):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .operands import ScanLayout, ScanState
-from .terms import Terms, rotate, wrap
+from .terms import KEY, Terms, rotate, wrap
 
 
 def enter(state: ScanState, weight: Float[Array, "rows heads"]) -> Float[Array, "rows heads head_size state"]:
@@ -38,7 +38,7 @@ def leave(
     return ScanState(
         ssm=rotate(ssm, turns[..., None, :]),
         angle=turns * math.tau,
-        key=rotate(terms.key[:, -1, None] + terms.key_bias[None], turns),
+        key=rotate(terms.vectors[:, -1, None, KEY].astype(jnp.float32) + terms.biases[None, :, KEY], turns),
         x=last_token[:, layout.columns["x"]].astype(jnp.float32).reshape(ssm.shape[:3]),
     )
 

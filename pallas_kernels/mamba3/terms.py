@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float
 
 from .operands import MIN_DECAY_RATE, NORM_EPSILON, ScanLayout, ScanWeights
 
+KEY, QUERY = range(2)
 EXACT = jax.lax.Precision.HIGHEST
 # Both are at the edge of what float32 holds. The first bounds a chunk's running sum; the second keeps a log finite.
 MIN_LOG2_DECAY = -126.0
@@ -25,13 +26,11 @@ MIN_WEIGHT = 1e-30
 
 
 class Terms(NamedTuple):
-    """All float32. Angles are in turns and logarithms to base 2.
+    """Float32, but for `vectors`, which have the projection's dtype. Angles are in turns and logarithms to base 2.
 
     Attributes:
-        key: B, normalised, before the bias and the rotation.
-        query: C, likewise.
-        key_bias: Added to the key, per head.
-        query_bias: Added to the query, per head.
+        vectors: B and C, normalised. The key and the query are these plus a head's bias, rotated.
+        biases: Those of B and C.
         speed: The angle advances by `dt * speed` at each token.
         dt: The time step.
         log_decay: What a token does to the state before it.
@@ -39,10 +38,8 @@ class Terms(NamedTuple):
         skip: The factor from a token's x to its own output.
     """
 
-    key: Float[Array, "rows length state"]
-    query: Float[Array, "rows length state"]
-    key_bias: Float[Array, "heads state"]
-    query_bias: Float[Array, "heads state"]
+    vectors: Float[Array, "rows length 2 state"]
+    biases: Float[Array, "heads 2 state"]
     speed: Float[Array, "rows length angles"]
     dt: Float[Array, "rows length heads"]
     log_decay: Float[Array, "rows length heads"]
@@ -64,7 +61,10 @@ def make_terms(
         return small[..., span.start - offset : span.stop - offset].astype(jnp.float32)
 
     weights = jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)
-    key, query = _normalise(field("B"), weights.B_norm), _normalise(field("C"), weights.C_norm)
+    rows, length, _ = small.shape
+    raw_vectors = small[..., : 2 * layout.state_size].reshape(rows, length, 2, -1)
+    vectors = _normalise(raw_vectors, jnp.stack([weights.B_norm, weights.C_norm]))
+    biases = jnp.stack([weights.B_bias, weights.C_bias], axis=1)
     dt = jax.nn.softplus(field("dt") + weights.dt_bias[None, None])
     raw_rate = field("A")
     rate = jnp.maximum(jnp.where(raw_rate >= 0, 1 + raw_rate, 1 / (1 + jnp.abs(raw_rate))), MIN_DECAY_RATE)
@@ -73,18 +73,14 @@ def make_terms(
     weight = own + jnp.pad(previous[:, 1:], ((0, 0), (0, 1), (0, 0)))
 
     # (query + C_bias) . (key + B_bias), multiplied out so that nothing is per token, head and channel.
-    precision = matmul_precision(small)
     overlap = (
-        jnp.sum(query * key, axis=-1, keepdims=True)
-        + jnp.einsum("rtn,hn->rth", query, weights.B_bias, precision=precision)
-        + jnp.einsum("rtn,hn->rth", key, weights.C_bias, precision=precision)
+        jnp.sum(vectors[:, :, KEY].astype(jnp.float32) * vectors[:, :, QUERY].astype(jnp.float32), -1, keepdims=True)
+        + _dot(vectors.reshape(rows, length, -1), biases[:, ::-1].reshape(layout.heads, -1))
         + jnp.sum(weights.B_bias * weights.C_bias, axis=-1)[None, None]
     )
     terms = Terms(
-        key=key,
-        query=query,
-        key_bias=weights.B_bias,
-        query_bias=weights.C_bias,
+        vectors=vectors,
+        biases=biases,
         speed=jnp.tanh(field("angle")) / 2,
         dt=dt,
         log_decay=jnp.maximum(-rate * dt * math.log2(math.e), MIN_LOG2_DECAY),
@@ -115,4 +111,11 @@ def wrap(turns: Array) -> Array:
 
 
 def _normalise(vectors: Array, scale: Array) -> Array:
-    return vectors * jax.lax.rsqrt(jnp.mean(vectors**2, axis=-1, keepdims=True) + NORM_EPSILON) * scale[None, None]
+    wide = vectors.astype(jnp.float32)
+    wide *= jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + NORM_EPSILON)
+    return (wide * scale[None, None]).astype(vectors.dtype)
+
+
+def _dot(vectors: Array, biases: Array) -> Array:
+    products = jnp.einsum("rtn,hn->rth", vectors, biases.astype(vectors.dtype), precision=matmul_precision(vectors))
+    return products.astype(jnp.float32)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from . import chunks
 from .operands import ScanLayout
-from .terms import Terms, matmul_precision, rotate, wrap
+from .terms import KEY, QUERY, Terms, matmul_precision, rotate, wrap
 
 CHUNK = 64
 
@@ -32,8 +32,8 @@ def attend(
     # Angles start from zero in every chunk, so that neither they nor their gradients sum rounding errors over the row.
     steps = chunks.split_by_head(terms.dt, size)[..., None] * chunks.split(terms.speed, size)[:, :, None]
     turns = wrap(chunks.running_sum(wrap(steps), documents))
-    query = rotate(chunks.split(terms.query, size)[:, :, None] + terms.query_bias[None, None, :, None], turns)
-    key = rotate(chunks.split(terms.key, size)[:, :, None] + terms.key_bias[None, None, :, None], turns)
+    vectors = chunks.split(terms.vectors, size).astype(jnp.float32)
+    key, query = (rotate(vectors[:, :, None, :, i] + terms.biases[None, None, :, None, i], turns) for i in (KEY, QUERY))
 
     def cross_chunk(ssm: Array, chunk: tuple[Array, ...]) -> tuple[Array, Array]:
         written, kept, turned = chunk

@@ -31,6 +31,7 @@ def _multiply(*sums, meanwhile=lambda: None):
 @contextlib.contextmanager
 def interpreted():
     """Interprets kernels on the CPU, where memory starts as NaN, and fails if any of them has a race."""
+    jax.clear_caches()  # A trace made for the GPU would be found again.
     with (
         pretend_hopper(),
         mock.patch.object(tiles, "multiply", _multiply),
@@ -41,4 +42,5 @@ def interpreted():
     ):
         yield
         jax.effects_barrier()
+    jax.clear_caches()
     assert "RACE DETECTED" not in report.getvalue(), report.getvalue()[:2000]

@@ -94,7 +94,6 @@ def traced(case, width):
     ids=str,
 )
 def test_the_kernels_lower_for_hopper(case, width):
-    jax.clear_caches()  # A trace made for the interpreter would be found again.
     with pretend_hopper():
         text = traced(case, width).lower(lowering_platforms=("cuda",)).as_text()
     assert len(re.findall(r"custom_call @mosaic_gpu", text)) == 4

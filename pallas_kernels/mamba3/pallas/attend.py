@@ -52,7 +52,7 @@ def small_fields(projection: Array, start: int) -> tuple[Array, Array]:
 
 small_fields.defvjp(
     lambda projection, start: (small_fields(projection, start), None),
-    lambda start, _, gradients: (jax.lax.dynamic_update_slice_in_dim(*gradients, start, axis=2),),
+    lambda start, _, gradients: (jax.lax.dynamic_update_slice_in_dim(gradients[0], gradients[1], start, axis=2),),
 )
 
 
@@ -65,12 +65,11 @@ def attend(
 ) -> tuple[Float[Array, "rows length inner"], Float[Array, "rows heads 64 128"] | None]:
     """Evaluates the sum in `terms`. Both states are turned so that the angle is zero where they stand."""
     documents = chunks.document_numbers(starts, CHUNK)
-    y, final = _kernels(projection, make_tables(terms, documents), make_bounds(documents), ssm, keep_final)
-    return y, final
+    return _kernels(projection, make_tables(terms, documents), make_bounds(documents), ssm, keep_final)
 
 
 type Results = tuple[Array, Array | None]
-type Residuals = tuple[Array, Tables, Array, Array, Array, Array, Array | None]
+type Residuals = tuple[Array, Tables, Array, Array, Array, Array | None, Array | None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -98,6 +97,7 @@ def _forward(
 @jax.jit
 def _backward(residuals: Residuals, cotangents: Results) -> tuple[Array, Tables, None, Array | None]:
     projection, tables, bounds, angles, turns, entering, initial = residuals
+    assert entering is not None
     d_y, d_final = cotangents
     # Turned like this, the final state acts as one more query after the last token, so it needs no angle gradient.
     d_final = None if d_final is None else rotate(d_final, turns[:, :, None])

@@ -29,11 +29,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from ..terms import KEY, QUERY
 from . import tiles
 from .operands import Tables
 from .tiles import ANGLES, CHUNK, HEAD, STATE, Ref, Sum, bf16, f32
 
-SIDES = QUERY, KEY = range(2)
+SIDES = KEY, QUERY
 # What is summed along each token's row of a tile. The first three pairs have one row per side.
 ROW_SUMS = PAIRS, _, SCALE, _, STEP, _, SKIP, KEPT = range(8)
 TURNING, STILL = pl.ds(0, 2 * ANGLES), pl.ds(2 * ANGLES, STATE - 2 * ANGLES)
@@ -44,17 +45,14 @@ class Inputs(NamedTuple):
     d_y: Ref
     bounds: Ref
     angles: Ref
-    speed: Ref
-    scalars: Ref
+    tables: Tables
     ones: Ref
-    shared: tuple[Ref, Ref]
-    bias: tuple[Ref, Ref]
     states: tuple[Ref, Ref]
 
 
 class Outputs(NamedTuple):
     d_projection: Ref
-    d_shared: tuple[Ref, Ref]
+    d_shared: Ref
     d_bias: Ref
     d_speed: Ref
     row_sums: Ref
@@ -76,14 +74,13 @@ def chunk_gradients(
         for side in SIDES:
             pl.when(lax.axis_index("side") == side)(functools.partial(_run_side, side, inputs, outputs, smem))
 
-    shared = jax.ShapeDtypeStruct(tables.key.shape, bf16)
     (outputs,) = plgpu.kernel(
         mamba3_chunk_gradients,
         out_type=[
             Outputs(
                 d_projection=jax.ShapeDtypeStruct(projection.shape, bf16),
-                d_shared=(shared, shared),
-                d_bias=jax.ShapeDtypeStruct((rows, chunks, len(SIDES), heads, STATE), f32),
+                d_shared=jax.ShapeDtypeStruct(tables.vectors.shape, bf16),
+                d_bias=jax.ShapeDtypeStruct((rows, chunks, heads, len(SIDES), STATE), f32),
                 d_speed=jax.ShapeDtypeStruct((len(SIDES), *tables.speed.shape), f32),
                 row_sums=jax.ShapeDtypeStruct((len(ROW_SUMS), rows, chunks, heads, CHUNK), f32),
             )
@@ -118,15 +115,12 @@ def chunk_gradients(
             d_y=d_y,
             bounds=bounds,
             angles=angles,
-            speed=tables.speed,
-            scalars=tables.scalars,
+            tables=tables._replace(biases=tables.biases.astype(bf16)),
             ones=jnp.ones((8, CHUNK), bf16),
-            shared=(tables.query, tables.key),
-            bias=(tables.query_bias.astype(bf16), tables.key_bias.astype(bf16)),
-            states=(entering, d_leaving),
+            states=(d_leaving, entering),
         )
     )
-    sums, d_bias = outputs.row_sums, outputs.d_bias.sum(axis=(0, 1))
+    sums = outputs.row_sums
     d_scalars = [
         math.log(2) * (sums[PAIRS + QUERY]),
         -math.log(2) * sums[PAIRS + KEY],
@@ -136,10 +130,8 @@ def chunk_gradients(
         math.tau * (sums[STEP + QUERY] + sums[STEP + KEY]),
     ]
     return outputs.d_projection, Tables(
-        key=outputs.d_shared[KEY],
-        query=outputs.d_shared[QUERY],
-        key_bias=d_bias[KEY],
-        query_bias=d_bias[QUERY],
+        vectors=outputs.d_shared,
+        biases=outputs.d_bias.sum(axis=(0, 1)),
         speed=math.tau * outputs.d_speed.sum(axis=0),
         scalars=jnp.stack(d_scalars, axis=3),
     )
@@ -153,15 +145,15 @@ def _torque(vectors: Array, d_vectors: Array) -> Array:
 
 def _run_side(side: int, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref]) -> None:
     row, chunk = lax.axis_index("row"), lax.axis_index("chunk")
-    heads = inputs.scalars.shape[2]
+    tables, heads = inputs.tables, inputs.tables.scalars.shape[2]
     vectors, other_vectors = smem["vectors"].at[side], smem["vectors"].at[1 - side]
     values, other_values = smem["values"].at[side], smem["values"].at[1 - side]
     result_s = smem["result"].at[side]
 
     def fetch(head: Array | int) -> None:
         copies = [
-            (inputs.scalars.at[row, chunk, head], smem["scalars"].at[head % 2, side]),
-            (inputs.bias[side].at[head], smem["bias"].at[side]),
+            (tables.scalars.at[row, chunk, head], smem["scalars"].at[head % 2, side]),
+            (tables.biases.at[head, side], smem["bias"].at[side]),
         ]
         if side == QUERY:
             copies.append((tiles.window(inputs.projection, row, chunk, head), smem["raw_z"]))
@@ -200,7 +192,7 @@ def _run_side(side: int, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref])
         plgpu.barrier_wait(smem["states_loaded"].at[head % 2])
         if side == KEY:
             # The pairs that span the whole chunk, from the state entering it to the one leaving it.
-            entering, d_leaving = (tiles.load_wide(smem["states"].at[head % 2, i]) for i in SIDES)
+            d_leaving, entering = (tiles.load_wide(smem["states"].at[head % 2, i]) for i in SIDES)
             store_row_sum(KEPT, entering * d_leaving)
             spanning = (_torque(d_leaving, entering) * scalars[tiles.READ, CHUNK - 1]).astype(bf16)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -253,7 +245,9 @@ def _run_side(side: int, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref])
         )
         plgpu.commit_smem()
         plgpu.barrier_arrive(smem["released"])
-        plgpu.copy_smem_to_gmem(result_s, tiles.window(outputs.d_projection, row, chunk, side * heads + head))
+        plgpu.copy_smem_to_gmem(
+            result_s, tiles.window(outputs.d_projection, row, chunk, (head if side == QUERY else heads + head))
+        )
 
         # Sums over tokens run on the tensor cores: of d_vectors for the bias, and of the torques for the angle steps.
         state[...] = jnp.concatenate([d_turning, d_still], axis=1).astype(bf16)
@@ -261,20 +255,22 @@ def _run_side(side: int, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref])
         sums = [(tiles.transposed(smem["earlier"]), smem["torques"].at[2 * side + part]) for part in range(2)]
         if side == KEY:
             sums.append((smem["earlier"], smem["torques"].at[4]))
-        speed = tiles.load_direct(inputs.speed.at[row, chunk])
+        speed = tiles.load_direct(tables.speed.at[row, chunk])
         d_step, d_bias, (d_turning_sum, d_still_sum) = tiles.multiply(
             Sum(sums, torque),
             Sum([(tiles.transposed(state), tiles.transposed(smem["ones"]))]),
             meanwhile=lambda: (d_turning_sum + d_turning, d_still_sum + d_still),
         )
-        outputs.d_bias[row, chunk, side, head] = d_bias.max(axis=1)
+        outputs.d_bias[row, chunk, head, side] = d_bias.max(axis=1)
         store_row_sum(STEP + side, d_step * speed)
         d_speed += d_step * tiles.per_row(scalars.at[tiles.DT], ANGLES)
         plgpu.commit_smem()
         pl.when(head + 2 < heads)(lambda: fetch_state(head + 2))
         return d_turning_sum, d_still_sum, d_speed
 
-    tiles.fetch(smem["constants_loaded"], (inputs.shared[side].at[row, chunk], smem["shared"].at[side]))
+    tiles.fetch(
+        smem["constants_loaded"], (tiles.shared_vectors(tables.vectors, row, chunk, side), smem["shared"].at[side])
+    )
     fetch(0)
     for head in range(min(2, heads)):
         fetch_state(head)
@@ -288,5 +284,5 @@ def _run_side(side: int, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref])
     plgpu.barrier_wait(smem["released"])
     vectors[...] = jnp.concatenate(d_shared, axis=1).astype(bf16)
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(vectors, outputs.d_shared[side].at[row, chunk])
+    plgpu.copy_smem_to_gmem(vectors, tiles.shared_vectors(outputs.d_shared, row, chunk, side))
     plgpu.wait_smem_to_gmem(0)

@@ -9,6 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from ..terms import QUERY
 from . import tiles
 from .operands import Tables
 from .tiles import CHUNK, HEAD, STATE, Ref, Sum, bf16, f32
@@ -45,7 +46,7 @@ def state_gradients(
                 (tiles.window(d_y, row, chunk, head), smem["raw_d_y"]),
                 (angles.at[row, chunk, head], smem["angles_s"]),
                 (tables.scalars.at[row, chunk, head, tiles.READ], smem["read_s"]),
-                (tables.query.at[row, chunk], smem["shared_query"]),
+                (tiles.shared_vectors(tables.vectors, row, chunk, QUERY), smem["shared_query"]),
             )
 
         def step(done: Array, d_state: Array) -> Array:
@@ -66,7 +67,7 @@ def state_gradients(
             return d_state
 
         fetch(chunks - 1)
-        smem["bias_s"][...] = tables.query_bias[head].astype(bf16)
+        smem["bias_s"][...] = tables.biases[head, QUERY].astype(bf16)
         plgpu.commit_smem()
         d_state = tiles.zeros(HEAD, STATE) if d_final is None else tiles.load_direct(d_final.at[row, head])
         d_state = lax.fori_loop(0, chunks, step, d_state)
@@ -92,5 +93,5 @@ def state_gradients(
         grid=(rows, heads),
         grid_names=("row", "head"),
         compiler_params=tiles.COMPILER_PARAMS,
-    )(projection, tables._replace(key=None, key_bias=None, speed=None), angles, d_y, d_final)
+    )(projection, tables, angles, d_y, d_final)
     return d_leaving, d_initial

@@ -6,6 +6,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from ..terms import KEY, QUERY
 from . import tiles
 from .operands import Tables
 from .tiles import CHUNK, HEAD, STATE, Ref, Sum, bf16, f32
@@ -49,8 +50,8 @@ def forward(
                 (tiles.window(projection, row, chunk, heads + head), smem["raw_x"]),
                 (angles.at[row, chunk, head], smem["angles_s"]),
                 (tables.scalars.at[row, chunk, head], smem["scalars_s"].at[chunk % 2]),
-                (tables.key.at[row, chunk], smem["shared_key"]),
-                (tables.query.at[row, chunk], smem["shared_query"]),
+                (tiles.shared_vectors(tables.vectors, row, chunk, KEY), smem["shared_key"]),
+                (tiles.shared_vectors(tables.vectors, row, chunk, QUERY), smem["shared_query"]),
             )
 
         def fetch_gate(chunk: Array | int) -> None:
@@ -62,8 +63,8 @@ def forward(
             state_s[...] = state.astype(bf16)
             plgpu.barrier_wait(smem["loaded"])
             cos, sin = tiles.cos_sin(tiles.load(smem["angles_s"]))
-            key_s[...] = tiles.head_vectors(smem["shared_key"], smem["bias_s"].at[0], cos, sin)
-            query = tiles.head_vectors(smem["shared_query"], smem["bias_s"].at[1], cos, sin)
+            key_s[...] = tiles.head_vectors(smem["shared_key"], smem["bias_s"].at[KEY], cos, sin)
+            query = tiles.head_vectors(smem["shared_query"], smem["bias_s"].at[QUERY], cos, sin)
             x_s[...] = x = tiles.load(smem["raw_x"])
             written_s[...] = x * tiles.per_row(scalars.at[tiles.WRITE], HEAD, bf16)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -95,8 +96,7 @@ def forward(
 
         fetch(0)
         fetch_gate(0)
-        for i, bias in enumerate((tables.key_bias, tables.query_bias)):
-            smem["bias_s"][i] = bias[head].astype(bf16)
+        smem["bias_s"][...] = tables.biases[head].astype(bf16)
         plgpu.commit_smem()
         state = tiles.zeros(HEAD, STATE) if initial is None else tiles.load_direct(initial.at[row, head])
         state = lax.fori_loop(0, chunks, step, state)
@@ -125,5 +125,5 @@ def forward(
         grid=(rows, heads),
         grid_names=("row", "head"),
         compiler_params=tiles.COMPILER_PARAMS,
-    )(projection, tables._replace(speed=None), bounds, angles, initial)
+    )(projection, tables, bounds, angles, initial)
     return y, final, entering

@@ -13,10 +13,8 @@ from .tiles import CHUNK
 class Tables(NamedTuple):
     """`Terms`, cut into chunks. The kernels' backward pass returns a gradient for each."""
 
-    key: Float[Array, "rows chunks 64 128"]
-    query: Float[Array, "rows chunks 64 128"]
-    key_bias: Float[Array, "heads 128"]
-    query_bias: Float[Array, "heads 128"]
+    vectors: Float[Array, "rows chunks 64 256"]
+    biases: Float[Array, "heads 2 128"]
     speed: Float[Array, "rows chunks 64 32"]
     scalars: Float[Array, "rows chunks heads 6 64"]
 
@@ -25,17 +23,25 @@ def make_tables(terms: Terms, documents: Int[Array, "rows chunks 64"]) -> Tables
     elapsed, read, write = chunks.crossings(terms, documents)
     log_weight, skip, dt = (chunks.split_by_head(v, CHUNK) for v in (terms.log_weight, terms.skip, terms.dt))
     return Tables(
-        key=chunks.split(terms.key.astype(jnp.bfloat16), CHUNK),
-        query=chunks.split(terms.query.astype(jnp.bfloat16), CHUNK),
-        key_bias=terms.key_bias,
-        query_bias=terms.query_bias,
+        vectors=chunks.split(terms.vectors.reshape(*terms.vectors.shape[:2], -1), CHUNK),
+        biases=terms.biases,
         speed=chunks.split(terms.speed, CHUNK),
         scalars=jnp.stack([elapsed, elapsed - log_weight, read, write, skip, dt], axis=3),
     )
 
 
 def make_bounds(documents: Int[Array, "rows chunks 64"]) -> Int[Array, "rows chunks 5 64"]:
-    earlier = chunks.earlier(documents)
-    bits = 1 << jnp.arange(32, dtype=jnp.int32)
-    words = [jnp.sum(jnp.where(half, bits, 0), axis=-1) for m in (earlier, earlier.mT) for half in jnp.split(m, 2, -1)]
+    """The table that `tiles.BOUNDS` describes."""
+    mine, other = documents[..., :, None], documents[..., None, :]
+    first, end = (jnp.sum(before, axis=-1, dtype=jnp.int32) for before in (other < mine, other <= mine))
+    token = jnp.arange(CHUNK, dtype=jnp.int32)[None, None]
+    words = [
+        _bits_from(start - offset) & ~_bits_from(stop - offset)
+        for start, stop in ((first, token), (token + 1, end))
+        for offset in (0, 32)
+    ]
     return jnp.stack([*words, (documents == 0).astype(jnp.int32)], axis=2)
+
+
+def _bits_from(position: Array) -> Array:
+    return jnp.where(position < 32, -1 << jnp.clip(position, 0, 31), 0)

@@ -56,6 +56,11 @@ def window(array: Ref, row: Array, chunk: Array | int, block: Array | int) -> Re
     return array.at[row, pl.ds(start, CHUNK), pl.ds(block * HEAD, HEAD)]
 
 
+def shared_vectors(vectors: Ref, row: Array, chunk: Array | int, which: int) -> Ref:
+    """A chunk of the normalised B (`KEY`) or C (`QUERY`)."""
+    return vectors.at[row, chunk, :, pl.ds(which * STATE, STATE)]
+
+
 def fetch(barrier: Ref, *copies: tuple[Ref, Ref]) -> None:
     """Starts copies from global to shared memory. Each arrives once at the barrier."""
     for source, target in copies:
@@ -191,7 +196,7 @@ def multiply(*sums: Sum, meanwhile: Callable[[], Any] = lambda: None) -> tuple[A
         return (*(accumulator[...] for accumulator in accumulators), result)
 
     shapes = [(products[0][0].shape[0], products[0][1].shape[1]) for products, _ in sums]
-    return tuple(pl.run_scoped(run, *(plgpu.ACC(shape, f32) for shape in shapes)))
+    return tuple(pl.run_scoped(run, *(plgpu.WGMMAAccumulatorRef(shape, f32) for shape in shapes)))
 
 
 def _pinned(ref: Ref) -> Ref:
