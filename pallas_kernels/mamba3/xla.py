@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from .. import backends
 from . import chunks
 from .operands import ScanLayout
 from .terms import KEY, QUERY, Terms, matmul_precision, rotate, wrap
@@ -21,6 +22,14 @@ def attend(
     layout: ScanLayout,
 ) -> tuple[Float[Array, "rows length inner"], Float[Array, "rows heads head_size state"]]:
     """Evaluates the sum in `terms`. Both states are turned so that the angle is zero where they stand."""
+    # The intermediates are over ten times the projection. A CPU is shorter of time than of memory, and keeps them.
+    run = _attend if backends.compute_capability() is None else jax.checkpoint(_attend, static_argnums=(4,))
+    return run(projection, terms, starts, ssm, layout)
+
+
+def _attend(
+    projection: Array, terms: Terms, starts: Array, ssm: Array | None, layout: ScanLayout
+) -> tuple[Array, Array]:
     rows, length, _ = projection.shape
     size = min(CHUNK, length)
     einsum = functools.partial(jnp.einsum, precision=matmul_precision(projection))
