@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--data", required=True, help="a folder of parquet, or any other source")
     parser.add_argument("--cores", type=int, nargs="+", help="the core counts to try; by default 1 and all")
     parser.add_argument("--streams", type=int, default=DataConfig.streams)
-    parser.add_argument("--seconds", type=float, default=6.0, help="for each measurement")
+    parser.add_argument("--seconds", type=float, default=4.0, help="for each measurement")
     parser.add_argument("--pace", type=float, help="consume this many tokens/s, as a device would")
     parser.add_argument("--tokenizer", help="a tokenizer.json; by default one is trained on 16 MB of the data")
     args = parser.parse_args()

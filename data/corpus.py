@@ -165,7 +165,7 @@ def _record(files: Sequence[DataFile]) -> dict[str, Any]:
     """Names and sizes, and for up to 64 local files the bytes at both ends. A Hub file is fixed by its revision."""
     ends = hashlib.sha256()
     for file in files[:: len(files) // 64 + 1]:
-        if not file.path.startswith("hf://"):
+        if not file.remote:
             with file.open(Event()) as stream:
                 ends.update(stream.read(1 << 16))
                 stream.seek(max(0, file.size - (1 << 16)))

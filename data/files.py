@@ -41,9 +41,13 @@ class DataFile:
         return format_of(self.name) or "text"
 
     @property
+    def remote(self) -> bool:
+        return self.path.startswith("hf://")
+
+    @property
     def location(self) -> str:
         """The same for all the paths that lead to this file."""
-        return self.path if self.path.startswith("hf://") else os.path.realpath(self.path)
+        return self.path if self.remote else os.path.realpath(self.path)
 
     @property
     def compressed(self) -> bool:

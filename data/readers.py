@@ -8,7 +8,7 @@ and blocks, so how a file is divided is part of their format.
 import codecs
 import io
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -53,7 +53,7 @@ class Block:
 
 class Reader(NamedTuple):
     segments: list[Segment]
-    read: Callable[[int, int], Iterator[Block]]  # (segment, first block) -> the blocks from there to the segment's end
+    read: Callable[[int, int], Generator[Block]]  # (segment, first block) -> the blocks from there to its end
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def _parquet(file: DataFile, stream: BinaryIO, column: str) -> Reader:
         for g, size in zip(groups, sizes, strict=True)
     ]
 
-    def read(segment: int, first: int) -> Iterator[Block]:
+    def read(segment: int, first: int) -> Generator[Block]:
         where = f"{file.path}, row group {segment},"
         total, step, rows = groups[segment].num_rows, steps[segment], 0
         with _damage(where):
@@ -136,7 +136,7 @@ def _json_lines(file: DataFile, column: str, stop: Event) -> Reader:
     blocks = _ceil(size, BLOCK_BYTES)
     step = _ceil(size, blocks or 1)
 
-    def read(segment: int, first: int) -> Iterator[Block]:
+    def read(segment: int, first: int) -> Generator[Block]:
         with _damage(file.path), _utf8(file, stop) as stream:
             if offset := (segment + first) * step:
                 if seekable:
@@ -190,7 +190,7 @@ def _add_line(block: Block, line: bytes, column: str) -> None:
 
 
 def _text(file: DataFile, stop: Event) -> Block:
-    with file.lock, _damage(file.path), _utf8(file, stop) as stream:
+    with _damage(file.path), _utf8(file, stop) as stream:
         if stream.seekable() and file.size > MAX_DOCUMENT_BYTES:
             raise _too_large(file.path)
         raw = bytearray()

@@ -8,6 +8,7 @@ but its own share, the streams finish an epoch together, and one file serves any
 import hashlib
 import logging
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count, zip_longest
@@ -170,7 +171,12 @@ class Source:
                         continue
                     blocks = reader.read(segments[s], wanted[0][0])
                     for b, block_span, _ in wanted:
-                        texts, part = self._passages(file, next(blocks), *block_span)
+                        # Decoding a huge document takes several times its size, so streams take turns at a file,
+                        # except where they would mostly wait: on the network, or while skipping to their first block.
+                        with nullcontext() if file.remote or b == wanted[0][0] > 0 else file.lock:
+                            texts, part = self._passages(file, next(blocks), *block_span)
+                            if b == wanted[-1][0]:
+                                blocks.close()
                         yield Chunk(Cursor(epoch, f, s, b), texts, file_share * share * part / n)
 
     def _passages(self, file: DataFile, block: Block, low: float, high: float) -> tuple[list[str], float]:
