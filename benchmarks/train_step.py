@@ -1,15 +1,17 @@
-"""Times a training step on random tokens: by default `base` on one device, with 16 x 2048 tokens and an AdamW update.
+"""Times a training step without the HTM branch and with it: by default `base`, with 16 x 2048 tokens and AdamW.
 
 python benchmarks/train_step.py --backend pallas --kernels 30
+
+A round is one period of the spatial pooler, so the branch's time includes its look-ahead and its learning. The tokens
+follow Zipf's law. Each result is printed as soon as it is known.
 """
 
 import argparse
-import collections
 import dataclasses
+import itertools
 import json
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -19,15 +21,16 @@ import jax
 import numpy as np
 
 import hydra_jax
-from hydra_jax import compilation
+from benchmarks.timing import print_kernels
+from hydra_jax import compilation, htm
 from hydra_jax.model.language_model import scan_layout
-from hydra_jax.training import hardware
-from hydra_jax.training.step import compile_step, initial_state
+from hydra_jax.training import hardware, synthetic
+from hydra_jax.training.feed import feed
+from hydra_jax.training.step import compile_step, initial_state, state_shapes
 from pallas_kernels.mamba3 import choose_backend
 
 BOS = 0
-MEAN_DOCUMENT = 400
-PROFILED_STEPS = 3
+RATE = np.float32(0.01)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,7 +41,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, help="rows per step (default: one micro-batch)")
     parser.add_argument("--loss-chunk", type=int, help="tokens per chunk of the loss (default: the preset's)")
     parser.add_argument("--autotune", action="store_true", help="let XLA pick GPU kernels by timing them")
-    parser.add_argument("--steps", type=int, default=10, help="steps in each of the five timed rounds")
+    parser.add_argument("--no-htm", action="store_true", help="time only the step without the branch")
+    parser.add_argument("--rounds", type=int, default=2, help="timed periods, without the branch and with it")
     parser.add_argument("--kernels", type=int, default=0, metavar="N", help="also print the N costliest kernels")
     return parser.parse_args()
 
@@ -53,75 +57,84 @@ def make_config(arguments: argparse.Namespace) -> hydra_jax.Config:
     )
 
 
-def print_kernels(trace: Path, count: int) -> None:
-    """Lists kernels by their time per step."""
-    milliseconds, calls = collections.Counter(), collections.Counter()
-    on_gpu = jax.default_backend() == "gpu"
-    for plane in jax.profiler.ProfileData.from_file(str(next(trace.rglob("*.xplane.pb")))).planes:
-        for line in plane.lines:
-            for event in line.events:
-                if on_gpu:
-                    is_kernel = plane.name.startswith("/device:GPU") and line.name.startswith("Stream")
-                else:
-                    is_kernel = "hlo_op" in dict(event.stats) and not event.name.startswith("while")
-                if is_kernel:
-                    milliseconds[event.name] += event.duration_ns / 1e6 / PROFILED_STEPS
-                    calls[event.name] += 1 / PROFILED_STEPS
-    print(f"{'ms/step':>8} {'calls':>6}  kernel", file=sys.stderr)
-    for name, cost in milliseconds.most_common(count):
-        print(f"{cost:8.2f} {calls[name]:6.0f}  {name[:100]}", file=sys.stderr)
-    print(f"{milliseconds.total():8.2f} {calls.total():6.0f}  all", file=sys.stderr)
+def without_readout(state, config):
+    """The state of the backbone alone, which saves compiling a second initialisation."""
+    leaves = [leaf for path, leaf in jax.tree.leaves_with_path(state) if "readout" not in jax.tree_util.keystr(path)]
+    return jax.tree.unflatten(jax.tree.structure(state_shapes(config)), leaves)
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    config = make_config(arguments)
-    compilation.enable_cache()
-    device = jax.devices()[0]
-    backend = choose_backend(config.backend, scan_layout(config.model), config.dtype)
+def with_readout(state, first):
+    """The backbone's state, with the readout's part of the first state put back."""
+    rest = iter(jax.tree.leaves(state))
+    return jax.tree.map_with_path(lambda path, x: x if "readout" in jax.tree_util.keystr(path) else next(rest), first)
 
-    random = np.random.default_rng(0)
-    tokens = random.integers(1, config.model.vocab_size, (config.batch, config.length + 1), dtype=np.int32)
-    tokens[random.random(tokens.shape) < 1 / MEAN_DOCUMENT] = BOS
-    tokens, rate = jax.device_put((tokens, np.float32(0.01)))
 
+def measure(config, state, arguments):
+    """Prints one line of figures, and returns them with the state."""
+    device, batch, period = jax.devices()[0], synthetic.batch(config, BOS), config.htm.period
+    backends = {"scan": choose_backend(config.backend, scan_layout(config.model), config.dtype)}
     began = time.perf_counter()
-    step = compile_step(config, BOS)
-    compile_seconds = time.perf_counter() - began
-    state = initial_state(config)
+    step, memory, fingerprints = compile_step(config, BOS), None, None
+    if not config.no_htm:
+        backends |= htm.backends(config.htm, config.backend)
+        fingerprints = synthetic.fingerprints(config)
+        memory = htm.initial_state(config.htm, fingerprints, 0, backend=config.backend)
 
-    def seconds_per_step(steps: int) -> float:
-        nonlocal state
-        began = time.perf_counter()
-        for _ in range(steps):
-            state, metrics = step(state, tokens, rate)
-        jax.block_until_ready(state)
+    def seconds_per_step(count):
+        """Runs the last steps of a period as the training loop does, one step ahead of the device."""
+        nonlocal state, memory
+        began, metrics, steps = time.perf_counter(), None, range(period - count + 1, period + 1)
+        for fed in feed(itertools.repeat(batch), config, memory, fingerprints, steps=steps, bos=BOS):
+            before, memory = metrics, fed.memory
+            state, metrics = step(state, batch.tokens, fed.recalled, RATE)
+            jax.block_until_ready(before)
+        jax.block_until_ready((state, memory))
         elapsed = time.perf_counter() - began
-        if not np.isfinite(jax.device_get(metrics)).all():
+        if not np.isfinite(jax.tree.leaves(jax.device_get(metrics))).all():
             sys.exit(f"the step is broken: {metrics}")
-        return elapsed / steps
+        return elapsed / count
 
-    seconds_per_step(3)
-    seconds = statistics.median(seconds_per_step(arguments.steps) for _ in range(5))
-    tokens_per_s = config.tokens_per_step / seconds
+    seconds_per_step(min(3, period))
+    compile_seconds = time.perf_counter() - began
+    rounds = [seconds_per_step(period) for _ in range(arguments.rounds)]
+    tokens_per_s = config.tokens_per_step / statistics.median(rounds)
     result = {
+        "htm": not config.no_htm,
         "device": device.device_kind,
-        "backend": backend.name,
+        "backends": {op: choice.name for op, choice in backends.items()},
         "optimizer": config.optimizer.name,
         "tokens_per_step": config.tokens_per_step,
-        "step_ms": round(1e3 * seconds, 2),
+        "step_ms": round(1e3 * statistics.median(rounds), 2),
+        "rounds_ms": [round(1e3 * seconds, 2) for seconds in rounds],
         "tokens_per_s": round(tokens_per_s),
         "peak_memory_gib": round(hardware.peak_memory_gib(device), 2),
         "mfu": round(tokens_per_s * hardware.flops_per_token(config.model) / hardware.peak_flops(device), 4),
         "compile_s": round(compile_seconds, 1),
     }
     print(json.dumps(result), flush=True)
-
     if arguments.kernels:
-        with tempfile.TemporaryDirectory() as trace:
-            with jax.profiler.trace(trace):
-                seconds_per_step(PROFILED_STEPS)
-            print_kernels(Path(trace), arguments.kernels)
+        count = 1 if config.no_htm else config.htm.steps_ahead(config.batch)
+        learning = "" if config.no_htm else f", their recall, and the update that the pooler has every {period} steps"
+        print(f"Kernels of {count} step(s){learning}:", file=sys.stderr)
+        print_kernels(lambda: seconds_per_step(count), arguments.kernels, launches=1)
+    return result, state
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    config = make_config(arguments)
+    backbone = dataclasses.replace(config, no_htm=True)
+    compilation.enable_cache()
+    first = initial_state(config)
+    # The backbone goes first, since a peak of memory cannot be reset.
+    off, state = measure(backbone, without_readout(first, backbone), arguments)
+    if not arguments.no_htm:
+        on, _ = measure(config, with_readout(state, first), arguments)
+        added = {
+            "htm_added_percent": round(100 * (on["step_ms"] / off["step_ms"] - 1), 2),
+            "htm_added_gib": round(on["peak_memory_gib"] - off["peak_memory_gib"], 2),
+        }
+        print(json.dumps(added))
 
 
 if __name__ == "__main__":

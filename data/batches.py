@@ -56,6 +56,7 @@ class Batches:
         host: this process's index and the number of processes. Each gets its consecutive part of the rows, and
             a position for that part; store what `merge_positions` makes of them all.
         place: moves this host's NumPy rows to the devices, on a prefetch thread. By default `jax.device_put`.
+        burst: how many batches the caller takes at once. That many, and a few more, are kept ready.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class Batches:
         position: Position | None = None,
         host: tuple[int, int] = (0, 1),
         place: Callable[[NDArray[np.int32]], Any] | None = None,
+        burst: int = 1,
     ) -> None:
         from .prefetch import prefetch  # Grain takes seconds to import
 
@@ -120,7 +122,7 @@ class Batches:
                 states = {s: {name: dict(lane.state) for name, lane in stream.items()} for s, stream in lanes.items()}
                 yield put(np.stack(tokens[first : first + high - low])), {**start, "step": step, "streams": states}
 
-        self._batches = stack.enter_context(closing(prefetch(assemble(), 4)))
+        self._batches = stack.enter_context(closing(prefetch(assemble(), burst + 3)))
         self._error: Exception | None = None
 
     def __iter__(self) -> Self:

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 from hydra_jax.config import Backend, Config, ModelConfig, OptimizerConfig, Precision, preset
 from hydra_jax.errors import HydraError
+from hydra_jax.htm_config import HtmConfig
 
 if TYPE_CHECKING:
     from hydra_jax.inference.trained_model import TrainedModel
     from hydra_jax.training.metrics import Summary
 
-__all__ = ["Config", "HydraError", "ModelConfig", "OptimizerConfig", "load", "preset", "train"]
+__all__ = ["Config", "HtmConfig", "HydraError", "ModelConfig", "OptimizerConfig", "load", "preset", "train"]
 
 # JAX takes seconds to import, so it waits for the first call: `--help` and a mistyped flag answer at once.
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from hydra_jax.data import DataConfig
 from hydra_jax.errors import HydraError
+from hydra_jax.htm_config import HtmConfig
 
 Backend = Literal["auto", "pallas", "triton", "xla"]
 Precision = Literal["bfloat16", "float32"]
@@ -110,6 +111,8 @@ class Config(DataConfig):
     """Most tokens whose logits exist at once."""
     dtype: Precision = "bfloat16"
     """Precision of the computation. Weights and optimizer state are always float32."""
+    no_htm: bool = False
+    """Train the Mamba-3 backbone alone, without the memory branch."""
     backend: Backend = "auto"
     """Kernels to use. A named backend runs or stops the run; it never falls back."""
     autotune: bool = False
@@ -130,6 +133,7 @@ class Config(DataConfig):
 
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    htm: HtmConfig = dataclasses.field(default_factory=HtmConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -140,6 +144,11 @@ class Config(DataConfig):
         _check_positive(self, "", "log_every", "val_every", "val_batch", "val_bytes")
         _check_positive(self, "", "checkpoint_every", "keep_checkpoints")
         _check(self, "", "seed", 0 <= self.seed < 2**31, f"between 0 and {2**31 - 1}")
+
+    @property
+    def branch(self) -> HtmConfig | None:
+        """The memory branch's settings, or None if it is off."""
+        return None if self.no_htm else self.htm
 
     @property
     def tokens_per_step(self) -> int:
@@ -168,6 +177,7 @@ def preset(name: Preset, **changes: Any) -> Config:
             checkpoint_every=100,
             model=ModelConfig(vocab_size=4096, width=128, layers=2, mlp_width=256, head_size=64, state_size=32),
             optimizer=OptimizerConfig(learning_rate=6e-3, embedding_learning_rate=0.2, decay=0.6),
+            htm=HtmConfig.tiny(),
         ),
     }
     if name not in presets:
@@ -178,7 +188,7 @@ def preset(name: Preset, **changes: Any) -> Config:
 def from_dict(fields: Mapping[str, Any]) -> Config:
     """The inverse of `dataclasses.asdict`. A field added since the dict was stored takes its default."""
     nested = {"model": ModelConfig(**fields["model"]), "optimizer": OptimizerConfig(**fields["optimizer"])}
-    return Config(**{**fields, **nested})
+    return Config(**{**fields, **nested, "htm": HtmConfig.from_dict(fields["htm"])})
 
 
 def differences(old: Any, new: Any, prefix: str = "") -> dict[str, tuple[Any, Any]]:

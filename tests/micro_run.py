@@ -6,8 +6,17 @@ import random
 from pathlib import Path
 
 import hydra_jax
+from hydra_jax.htm import PoolerConfig, RetinaConfig
 
 MICRO_MODEL = hydra_jax.ModelConfig(vocab_size=288, width=16, layers=1, mlp_width=16, head_size=16, state_size=8)
+# With 4 rows a step, it recalls 3 steps at a time, so a period is cut into spans of 3, 3 and 2.
+MICRO_HTM = hydra_jax.HtmConfig(
+    cells=8,
+    period=8,
+    regions=12,
+    pooler=PoolerConfig(groups=8, columns=32),
+    retina=RetinaConfig(side=12, density=0.1, snippet=8, dimensions=16, updates=2, batch=64),
+)
 WORDS = ["the", "state", "carries", "what", "each", "token", "wrote", "and", "slowly", "forgets", "naïve", "記憶"]
 
 
@@ -24,7 +33,7 @@ def write_corpus(folder):
 def micro_config(corpus, out, **changes):
     settings = {"steps": 24, "length": 32, "batch": 4, "micro_batch": 2, "loss_chunk": 32, "streams": 2}
     settings |= {"log_every": 2, "val_every": 10, "checkpoint_every": 5, "model": MICRO_MODEL}
-    settings |= {"optimizer": hydra_jax.OptimizerConfig(learning_rate=0.03)}
+    settings |= {"optimizer": hydra_jax.OptimizerConfig(learning_rate=0.03), "htm": MICRO_HTM}
     return hydra_jax.preset("tiny", data=str(corpus), out=str(out), **settings | changes)
 
 
@@ -33,7 +42,7 @@ def as_flags(config):
         for name, value in fields.items():
             flag = f"--{prefix}{name.replace('_', '-')}"
             if isinstance(value, dict):
-                yield from flags(value, f"{name}.")
+                yield from flags(value, f"{prefix}{name}.")
             elif value is not None and value is not False:
                 yield flag if value is True else f"{flag}={value}"
 
@@ -46,5 +55,5 @@ def read_metrics(folder):
 
 def exact_metrics(folder):
     """The logged values that do not depend on the clock."""
-    exact = ("step", "loss", "grad_norm", "learning_rate", "val_bpb")
+    exact = ("step", "loss", "grad_norm", "learning_rate", "gate", "anomaly", "column_usage", "val_bpb")
     return [{key: line[key] for key in exact if key in line} for line in read_metrics(folder)]

@@ -44,6 +44,7 @@ def test_inspect_data_counts_the_sample(capsys):
     ("arguments", "expected"),
     [
         ("", hydra_jax.preset("tiny")),
+        ("--no-htm", hydra_jax.preset("tiny", no_htm=True)),
         ("train --steps 5", hydra_jax.preset("tiny", steps=5)),
         ("--backend xla --preset=base --data x", hydra_jax.preset("base", backend="xla", data="x")),
         ("--preset base --model.layers 3", hydra_jax.preset("base", model=hydra_jax.ModelConfig(layers=3))),
@@ -68,6 +69,7 @@ def test_flags_change_the_presets_defaults(finished_run, monkeypatch, capsys, ar
         ("--steps 1 --tokens 5", "give only one"),
         ("--model.head-size 100", "must divide"),
         ("--optimizer.warmup 2", "--optimizer.warmup must be between 0 and 1"),
+        ("--htm.pooler.groups 64", "--htm.pooler.groups must be between 1 and 32"),
         ("--data nowhere", "nowhere"),
         ("--backend pallas", "pallas backend"),
         ("--out notes.txt", "is a file"),

@@ -27,7 +27,7 @@ def test_logits_loss_and_gradients_match_the_official_model():
         model = nnx.merge(graph, weights)
         features, _ = model.features(tokens, None)
         shares = jnp.full(tokens[:, 1:].shape, 1 / tokens[:, 1:].size)
-        return model.loss(features[:, :-1], tokens[:, 1:], shares, chunk=100), model.logits(features)
+        return model.loss(features[:, :-1], None, tokens[:, 1:], shares, chunk=100), model.logits(features, None)
 
     (loss, logits), gradients = jax.jit(jax.value_and_grad(loss_and_logits, has_aux=True))(weights)
 

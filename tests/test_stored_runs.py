@@ -22,11 +22,12 @@ def run(tmp_path, monkeypatch):
     return Path("run")
 
 
-def test_format_1_loads_from_its_weights_alone(run):
-    for unneeded in (Path("text"), run / "checkpoints/24/optimizer"):
+def test_format_1_loads_from_its_weights_and_codes_alone(run):
+    for unneeded in (Path("text"), run / "checkpoints/24/optimizer", run / "checkpoints/24/pooler"):
         shutil.rmtree(unneeded)
+    (run / "retina.npz").unlink()
     model, expected = hydra_jax.load(run), np.load("expected.npz")
-    assert model.tokenizer.encode("the state carries 記憶") == list(expected["tokens"][0, 1:])
+    assert model.tokenizer.encode("the state carries 記憶 the state") == list(expected["tokens"][0, 1:])
     np.testing.assert_allclose(model.logits(expected["tokens"]), expected["logits"], atol=1e-4)
 
 

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from micro_run import micro_config
 
 import hydra_jax
-from hydra_jax import compilation
+from hydra_jax import compilation, htm
 from hydra_jax.inference import evaluation, generation
-from hydra_jax.model.language_model import outline
+from hydra_jax.model.language_model import assemble, outline
+from hydra_jax.training import synthetic
 from hydra_jax.training.step import compile_step, initial_state, trace_step
 from pallas_kernels import backends
 
@@ -24,6 +24,11 @@ def random_batch(config, bos):
     return tokens
 
 
+def codes_and_recall(config, tokens, bos):
+    codes = htm.initial_state(config.htm, synthetic.fingerprints(config)).codes
+    return codes, htm.recall(config.htm, codes, tokens[:, :-1], tokens[:, :-1] == bos)
+
+
 def test_an_accumulated_step_takes_the_clipped_gradient_of_the_whole_batchs_mean():
     compilation.enable_cache()
     config = micro_config("", "")
@@ -32,11 +37,12 @@ def test_an_accumulated_step_takes_the_clipped_gradient_of_the_whole_batchs_mean
     tokens = random_batch(config, bos)
     tokens[0, 5:] = bos  # The two passes now score different numbers of tokens.
     state = initial_state(config)
-    state.weights["head"] *= 30  # Large enough for the gradient to be clipped.
-    graph, _ = outline(config.model)
+    state.weights["head"] *= 60  # Large enough for the gradient to be clipped.
+    graph, _ = outline(config.model, config.htm)
+    codes, recalled = codes_and_recall(config, tokens, bos)
 
     def mean_loss(weights):
-        logits = nnx.merge(graph, weights)(tokens[:, :-1], tokens[:, :-1] == bos)
+        logits = assemble(graph, weights, codes)(tokens[:, :-1], tokens[:, :-1] == bos)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
         return jnp.mean(losses, where=tokens[:, 1:] != bos)
 
@@ -44,13 +50,20 @@ def test_an_accumulated_step_takes_the_clipped_gradient_of_the_whole_batchs_mean
     norm = np.sqrt(sum(np.sum(leaf**2) for leaf in jax.tree.leaves(gradients)))
     assert norm > 1.5 * config.optimizer.clip_norm
     before = jax.tree.map(np.array, state.weights)
+    model, scored = assemble(graph, state.weights, codes), tokens[:, 1:] != bos
+    gate = jax.jit(lambda m: m.mixture(m.features(tokens[:, :-1], tokens[:, :-1] == bos)[0], recalled).gate)(model)
+    means = [np.asarray(values)[scored].mean() for values in (gate, recalled.anomaly)]
 
-    after, metrics = compile_step(config, bos)(state, tokens, np.float32(0))
+    after, metrics = compile_step(config, bos)(state, tokens, recalled, np.float32(0))
 
-    np.testing.assert_allclose(metrics, (loss, norm), rtol=1e-5)
+    np.testing.assert_allclose(metrics, (loss, norm, *means), rtol=1e-5)
     momentum = optax.tree.get(after.optimizer, "trace")["blocks"][0]["mlp"]
     clipped = jax.tree.map(lambda gradient: gradient / norm, gradients["blocks"][0]["mlp"])
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), momentum, clipped)
+    moments = optax.tree.get(after.optimizer.inner_states["other"], "mu")["readout"]
+    for name, gradient in gradients["readout"].items():
+        assert np.abs(gradient).max() > 1e-5, name
+        np.testing.assert_allclose(moments[name] / (1 - config.optimizer.beta1), gradient / norm, atol=1e-6)
     jax.tree.map(np.testing.assert_array_equal, after.weights, before)  # The rate was zero.
 
 
@@ -66,7 +79,9 @@ def test_the_base_step_lowers_for_cuda_on_the_pallas_kernels(monkeypatch):
 
 def test_validating_and_sampling_lower_for_cuda_on_the_pallas_kernels(monkeypatch):
     monkeypatch.setattr(backends, "compute_capability", lambda: (9, 0))
-    model = nnx.merge(*outline(hydra_jax.preset("base").model, dtype="bfloat16", backend="pallas"))
+    config = hydra_jax.preset("base")
+    codes = htm.state_shapes(config.htm, config.model.vocab_size).codes
+    model = assemble(*outline(config.model, config.htm, dtype="bfloat16", backend="pallas"), codes)
     rows, prompt = np.zeros((16, 2049), np.int32), np.zeros((1, 1), np.int32)
     for traced in (
         evaluation._token_losses.trace(model, rows, 0),
@@ -82,11 +97,12 @@ def test_steps_repeat_bit_for_bit_on_a_gpu(backend):
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, layers=2))
     bos = config.model.vocab_size - 1
     step, tokens = compile_step(config, bos), random_batch(config, bos)
+    _, recalled = codes_and_recall(config, tokens, bos)
 
     def three_steps():
         state = initial_state(config)
         for _ in range(3):
-            state, metrics = step(state, tokens, np.float32(1))
+            state, metrics = step(state, tokens, recalled, np.float32(1))
         assert metrics.loss < np.log(config.model.vocab_size)
         return jax.device_get(state.weights)
 

@@ -6,6 +6,7 @@ import pytest
 
 import hydra_jax
 from hydra_jax import HydraError
+from hydra_jax.inference.evaluation import _token_losses
 
 DOCUMENTS = ["the state carries", "記憶 🙂 naïve", "<|bos|> stays text", "Привет\x00"]
 
@@ -16,13 +17,13 @@ def model(finished_run):
 
 
 def test_bits_per_byte_follow_from_the_logits_and_the_utf8_size(model):
-    text = "記憶 🙂 the naïve"
+    text = "記憶 🙂 the naïveqzqz"
     ids = [model.tokenizer.bos_id, *model.tokenizer.encode(text)]
     log_probabilities = np.asarray(jax.nn.log_softmax(model.logits([ids])))[0]
     nats = -sum(float(log_probabilities[position, token]) for position, token in enumerate(ids[1:]))
     result = model.evaluate([text])
-    assert (result.tokens, result.bytes, result.documents) == (len(ids) - 1, 22, 1)
-    assert result.bpb == pytest.approx(nats / math.log(2) / 22, rel=1e-5)
+    assert (result.tokens, result.bytes, result.documents) == (len(ids) - 1, 26, 1)
+    assert result.bpb == pytest.approx(nats / math.log(2) / 26, rel=1e-5)
     assert result.ppl == pytest.approx(math.exp(nats / result.tokens), rel=1e-4)
 
 
@@ -41,6 +42,59 @@ def test_greedy_tokens_are_the_argmax_of_the_logits_whatever_else_is_in_the_batc
     whole = [prompt + new for prompt, new in zip(prompts, rows, strict=True)]
     likeliest = np.argmax(model.logits([row + [0] * (48 - len(row)) for row in whole]), axis=-1)
     assert rows == [list(best[len(p) - 1 :][:6]) for p, best in zip(prompts, likeliest, strict=True)]
+
+
+def repeated(model):
+    """Rows of 20 distinct tokens that training never saw together, and the same again."""
+    rng = np.random.default_rng(0)
+    return np.tile([rng.permutation(256)[:20] for _ in range(4)], 2)
+
+
+def test_the_memory_predicts_a_repeat_and_the_distribution_stays_normalised(model):
+    tokens = repeated(model)
+    logits = np.asarray(model.logits(tokens), np.float64)
+    np.testing.assert_allclose(np.exp(logits).sum(-1), 1, atol=1e-5)
+    losses = -np.take_along_axis(logits[:, :-1], tokens[:, 1:, None], -1)[..., 0]
+    assert losses[:, 20:].mean() < 0.5 * losses[:, :19].mean()
+
+
+def test_the_losses_agree_with_the_logits_where_the_memory_votes(model):
+    tokens = repeated(model)
+    tokens[0, 30] = model.tokenizer.bos_id
+    wanted = -np.take_along_axis(np.asarray(model.logits(tokens))[:, :-1], tokens[:, 1:, None], -1)[..., 0]
+    np.testing.assert_allclose(_token_losses(model.module, tokens, model.tokenizer.bos_id), wanted, atol=1e-5)
+
+
+def test_later_tokens_leave_the_whole_models_earlier_logits_bit_identical(model):
+    tokens = repeated(model)
+    before = np.asarray(model.logits(tokens))
+    rng = np.random.default_rng(1)
+    for kept in range(1, tokens.shape[1]):
+        changed = tokens.copy()
+        changed[:, kept:] = (tokens[:, kept:] + rng.integers(1, 256, tokens[:, kept:].shape)) % 256
+        changed[0, kept] = model.tokenizer.bos_id
+        after = np.asarray(model.logits(changed))
+        np.testing.assert_array_equal(after[:, :kept], before[:, :kept])
+        assert np.all(np.any(after[:, kept] != before[:, kept], axis=-1))
+
+
+def test_the_memory_does_not_cross_into_the_next_document(model):
+    tokens = repeated(model)
+    tokens[:, 20] = model.tokenizer.bos_id
+    alone = model.logits(np.roll(tokens, -20, axis=1))[:, :20]
+    np.testing.assert_allclose(model.logits(tokens)[:, 20:], alone, atol=1e-4)
+
+
+def test_generation_recalls_the_prompt_and_its_own_tokens_but_not_the_padding(finished_run):
+    model = hydra_jax.load(finished_run[0].out)
+    model.module.readout.gate_signals[...] += np.float32([20, 0, 0, 0])  # Any vote now decides.
+    cycle = repeated(model)[:, :20].tolist()
+    prompts = [cycle[0] + cycle[0][:8], cycle[1][:9] * 2, [0], [3, 0, 0, 0]]
+    rows = model.generate_tokens(prompts, max_tokens=12)
+    assert rows[:2] == [cycle[0][8:], (cycle[1][:9] * 2)[:12]]
+    whole = [prompt + new for prompt, new in zip(prompts, rows, strict=True)]
+    likeliest = np.argmax(model.logits([row + [0] * (40 - len(row)) for row in whole]), axis=-1)
+    assert rows == [list(best[len(p) - 1 :][:12]) for p, best in zip(prompts, likeliest, strict=True)]
 
 
 def test_generate_continues_the_pattern_that_it_learnt(model):

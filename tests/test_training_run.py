@@ -14,10 +14,10 @@ from micro_run import as_flags, exact_metrics, micro_config, read_metrics
 
 import hydra_jax
 from hydra_jax import HydraError
-from hydra_jax.data import Batches, OutageError
+from hydra_jax.data import Batches, OutageError, open_corpus
+from hydra_jax.htm import Retina
 from hydra_jax.training import budget, checkpoints, loop, run_folder
 from hydra_jax.training.hardware import parameter_count
-from hydra_jax.training.step import state_shapes
 
 
 @pytest.fixture
@@ -28,6 +28,11 @@ def copied_run(finished_run, tmp_path):
 
 def saved_steps(config):
     return sorted(int(path.name) for path in Path(config.out, "checkpoints").iterdir())
+
+
+def assert_same_end(*configs):
+    states = [checkpoints.load_state(Path(config.out), 24, config) for config in configs]
+    jax.tree.map(np.testing.assert_array_equal, *states)
 
 
 def test_a_run_learns_and_leaves_its_files(finished_run):
@@ -44,6 +49,11 @@ def test_a_run_learns_and_leaves_its_files(finished_run):
     assert (summary.steps, summary.tokens, summary.val_bpb) == (24, 24 * 4 * 32, validation[-1]["val_bpb"])
     assert summary.seconds_to_first_step == training[0]["seconds_to_first_step"] > 0
     assert summary.sample
+    assert summary.sources["data"]["tokens"] == summary.tokens
+    assert all(0 < line[key] < 1 for line in training[3:] for key in ("gate", "column_usage"))
+    assert all(0.5 < line["anomaly"] <= 1 for line in training)
+    usage = {line["step"]: line["column_usage"] for line in training}
+    assert usage[1] == usage[8] != usage[10] == usage[16] != usage[18]
     assert json.loads(Path(config.out, "summary.json").read_text()) == dataclasses.asdict(summary)
     assert Path(config.out, "loss.png").read_bytes().startswith(b"\x89PNG")
     assert saved_steps(config) == [15, 20, 24]
@@ -64,27 +74,74 @@ def test_a_killed_run_resumes_to_the_same_bits(finished_run, tmp_path):
     hydra_jax.train(config)
 
     assert exact_metrics(config.out) == exact_metrics(unbroken.out)
-    states = [checkpoints.load_state(Path(run.out), 24, state_shapes(run)) for run in (config, unbroken)]
-    jax.tree.map(np.testing.assert_array_equal, *states)
+    assert_same_end(config, unbroken)
 
 
-def test_an_outage_saves_the_steps_so_far(finished_run, tmp_path, monkeypatch):
+def test_outages_inside_and_at_the_edges_of_spans_and_periods_lose_no_step(finished_run, tmp_path, monkeypatch):
     class Failing(Batches):
         def __next__(self):
             batch = super().__next__()
-            if batch.position["step"] == 8:
+            if batch.position["step"] > last:
                 raise OutageError("The Hub is out of reach.")
             return batch
 
     unbroken, _ = finished_run
     config = dataclasses.replace(unbroken, out=str(tmp_path / "run"))
-    monkeypatch.setattr(loop, "Batches", Failing)
-    with pytest.raises(OutageError):
-        hydra_jax.train(config)
-    assert saved_steps(config) == [5, 7]
-    monkeypatch.undo()
-    hydra_jax.train(config)
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "Batches", Failing)
+        # A span has three steps from each start, and periods end at 8 and 16. The second 8 trains nothing.
+        for last in (2, 5, 7, 8, 8, 9, 17):
+            with pytest.raises(OutageError):
+                hydra_jax.train(config)
+            assert saved_steps(config)[-1] == last
+    hydra_jax.train(dataclasses.replace(config, htm=dataclasses.replace(config.htm, regions=4)))
     assert exact_metrics(config.out) == exact_metrics(unbroken.out)
+    assert_same_end(config, unbroken)
+
+
+def test_validating_leaves_training_as_it_was_and_a_checkpoint_inside_a_span_resumes(finished_run, tmp_path):
+    unbroken, _ = finished_run
+    config = dataclasses.replace(unbroken, out=str(tmp_path / "run"), val_every=1, checkpoint_every=18)
+    hydra_jax.train(config)
+    assert_same_end(config, unbroken)
+    shutil.rmtree(tmp_path / "run/checkpoints/24")
+    hydra_jax.train(config)  # Step 19 had been read and recalled when step 18 was saved.
+    assert_same_end(config, unbroken)
+
+
+def test_a_run_without_the_branch_has_none_of_it(finished_run, tmp_path):
+    config = dataclasses.replace(finished_run[0], out=str(tmp_path), no_htm=True, steps=2)
+    hydra_jax.train(config)
+    summary = hydra_jax.train(dataclasses.replace(config, steps=4))
+    assert summary.parameters == parameter_count(config.model) < finished_run[1].parameters
+    assert not {"retina.npz", "codes", "pooler"} & {path.name for path in tmp_path.rglob("*")}
+    assert not {"gate", "anomaly", "column_usage"} & read_metrics(tmp_path)[0].keys()
+    validation = open_corpus(config).validation(config.val_bytes)
+    assert hydra_jax.load(tmp_path).evaluate(validation).bpb == summary.val_bpb
+    with pytest.raises(HydraError, match="--no-htm was True, is False"):
+        hydra_jax.train(dataclasses.replace(config, no_htm=False))
+
+
+def test_a_lost_retina_is_put_back_and_any_other_is_refused(copied_run):
+    path = Path(copied_run.out, "retina.npz")
+    retina = Retina.load(path)
+    path.unlink()
+    hydra_jax.train(copied_run)
+    assert Retina.load(path).digest == retina.digest
+    for changes, message in (
+        ({"fingerprints": retina.fingerprints[::-1]}, "not the retina that this run learnt from"),
+        ({"origin": retina.origin | {"tokenizer": "other"}}, "another tokenizer"),
+    ):
+        dataclasses.replace(retina, **changes).save(path)
+        with pytest.raises(HydraError, match=message):
+            hydra_jax.train(copied_run)
+
+
+def test_a_run_with_no_checkpoint_starts_over_with_a_new_retina(copied_run):
+    shutil.rmtree(Path(copied_run.out, "checkpoints"))
+    retina = dataclasses.replace(copied_run.htm.retina, seed=1)
+    hydra_jax.train(dataclasses.replace(copied_run, steps=1, htm=dataclasses.replace(copied_run.htm, retina=retina)))
+    assert Retina.load(Path(copied_run.out, "retina.npz")).config == retina
 
 
 def test_a_diverged_step_reaches_no_checkpoint(copied_run, monkeypatch):
@@ -113,10 +170,13 @@ def test_budgets_become_steps(finished_run, monkeypatch):
     config = dataclasses.replace(finished_run[0], steps=None)
     bos = config.model.vocab_size - 1
     assert budget.steps_for(dataclasses.replace(config, tokens=10 * 128 + 1), bos) == 11
-    assert budget.steps_for(dataclasses.replace(config, tokens_per_parameter=128), bos) == parameter_count(config.model)
+    parameters = parameter_count(config.model, config.htm)
+    assert budget.steps_for(dataclasses.replace(config, tokens_per_parameter=128), bos) == parameters
     monkeypatch.setattr(budget, "TIMING_SECONDS", 0)
     assert budget.steps_for(dataclasses.replace(config, seconds=1e-9), bos) == 1
     assert budget.steps_for(dataclasses.replace(config, seconds=3600), bos) > 1
+    monkeypatch.setattr(budget, "_time_branch", lambda *both, real=budget._time_branch: (real(*both)[0], 1200.0))
+    assert budget.steps_for(dataclasses.replace(config, seconds=3600), bos) == 3
 
 
 def test_other_settings_are_refused_by_name_and_nothing_changes(copied_run):

@@ -23,12 +23,12 @@ from hydra_jax.htm.branch import (
     recall_from,
     state_shapes,
 )
-from hydra_jax.htm.config import HtmConfig, PoolerConfig, RetinaConfig
 from hydra_jax.htm.lookahead import with_recall
 from hydra_jax.htm.memory import TemporalMemory
 from hydra_jax.htm.pooler import SpatialPooler
 from hydra_jax.htm.readout import Mixture, Readout, TargetTerms
 from hydra_jax.htm.retina import Retina, retina_for
+from hydra_jax.htm_config import HtmConfig, PoolerConfig, RetinaConfig
 
 __all__ = [
     "HtmConfig",

@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int32
 
 from hydra_jax.htm.branch import Codes, HtmState, Recall, learn, recall
-from hydra_jax.htm.config import HtmConfig
 from hydra_jax.htm.pooler import Sdrs
+from hydra_jax.htm_config import HtmConfig
 from pallas_kernels.backends import Backend
 
 
@@ -42,7 +42,7 @@ def with_recall[Batch: HasTokens](
     batches = iter(batches)
     for first in batches:
         sharding = first.tokens.sharding
-        ahead = min(config.period, max(1, config.regions // sharding.shard_shape(first.tokens.shape)[0]))
+        ahead = config.steps_ahead(sharding.shard_shape(first.tokens.shape)[0])
         span = [first, *itertools.islice(batches, min(ahead, config.period - step % config.period) - 1)]
         tokens = [batch.tokens for batch in span]
         run, update, place = _programs(config, bos, backend, sharding)

@@ -18,8 +18,8 @@ from numpy.typing import ArrayLike
 from hydra_jax.data import Corpus, Tokenizer
 from hydra_jax.errors import HydraError
 from hydra_jax.htm import storage
-from hydra_jax.htm.config import RetinaConfig
 from hydra_jax.htm.folding import fold
+from hydra_jax.htm_config import RetinaConfig
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,11 @@ class Retina:
             return rich.progress.track(rounds, stage, console=console) if progress else rounds
 
         return cls(fold(stream.astype(np.int32, copy=False), vocab_size, bos, config, track), config)
+
+    @property
+    def digest(self) -> str:
+        """Identifies the fingerprints."""
+        return hashlib.sha256(self.fingerprints.tobytes()).hexdigest()[:32]
 
     def picture(self, token: int) -> Bool[np.ndarray, "side side"]:
         """A token's fingerprint as an image, for `matplotlib.pyplot.imshow`."""

@@ -60,5 +60,6 @@ def evaluate(
 
 @jax.jit(compiler_options=REPEATABLE)
 def _token_losses(model: LanguageModel, tokens: Int[Array, "rows length+1"], bos: int) -> Float[Array, "rows length"]:
-    features, _ = model.features(tokens[:, :-1], tokens[:, :-1] == bos)
-    return model.token_losses(features, tokens[:, 1:], chunk=LOSS_CHUNK)
+    inputs = tokens[:, :-1], tokens[:, :-1] == bos
+    features, _ = model.features(*inputs)
+    return model.token_losses(features, model.mixture(features, model.recall(*inputs)), tokens[:, 1:], chunk=LOSS_CHUNK)

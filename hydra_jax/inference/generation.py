@@ -11,8 +11,11 @@ from numpy.typing import NDArray
 from hydra_jax.compilation import REPEATABLE
 from hydra_jax.model import LanguageModel
 from hydra_jax.model.language_model import States
+from pallas_kernels.temporal_memory import Regions
 
 MIN_PREFILL = 64
+
+type _Carry = tuple[Array, Array, States, Regions | None]
 
 
 def generate(
@@ -38,17 +41,20 @@ def _sample(
     seed: int,
     count: int,
 ) -> Int[Array, "rows count"]:
-    states = model.initial_states(len(tokens))
+    states, regions = model.initial_states(len(tokens)), model.initial_regions(len(tokens))
     if tokens.shape[1] > 1:
         _, states = model.features(tokens[:, :-1], starts[:, :-1], states)
+        _, regions = model.recall_from(tokens[:, :-1], starts[:, :-1], regions)
 
-    def step(carry: tuple[Array, Array, States], index: Array) -> tuple[tuple[Array, Array, States], Array]:
-        features, states = model.features(*carry)
-        logits = model.logits(features)
+    def step(carry: _Carry, index: Array) -> tuple[_Carry, Array]:
+        token, start, states, regions = carry
+        features, states = model.features(token, start, states)
+        recalled, regions = model.recall_from(token, start, regions)
+        logits = model.logits(features, model.mixture(features, recalled))
         # The Gumbel-max rule, scaled so that a temperature of zero is greedy.
         noise = jax.random.gumbel(jax.random.fold_in(jax.random.key(seed), index), logits.shape)
         token = jnp.argmax(logits + temperature * noise, axis=-1)
-        return (token, token == bos, states), token[:, 0]
+        return (token, token == bos, states, regions), token[:, 0]
 
-    _, new = jax.lax.scan(step, (tokens[:, -1:], starts[:, -1:], states), jnp.arange(count))
+    _, new = jax.lax.scan(step, (tokens[:, -1:], starts[:, -1:], states, regions), jnp.arange(count))
     return new.T

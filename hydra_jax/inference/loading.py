@@ -3,13 +3,11 @@
 from pathlib import Path
 from typing import get_args
 
-from flax import nnx
-
 from hydra_jax.config import Backend, Precision
 from hydra_jax.data import Tokenizer
 from hydra_jax.errors import HydraError
 from hydra_jax.inference.trained_model import TrainedModel
-from hydra_jax.model.language_model import outline, scan_layout
+from hydra_jax.model.language_model import assemble, outline, scan_layout
 from hydra_jax.training import checkpoints, run_folder
 from pallas_kernels.mamba3 import choose_backend
 
@@ -24,6 +22,6 @@ def load(folder: Path, dtype: Precision, backend: Backend) -> TrainedModel:
         raise HydraError(f"The run in {folder} has no checkpoint yet. Let it train until it saves one.")
     config = checkpoints.load_record(folder, step).config
     choose_backend(backend, scan_layout(config.model), dtype)
-    graph, shapes = outline(config.model, dtype=dtype, backend=backend)
-    module = nnx.merge(graph, checkpoints.load_weights(folder, step, shapes))
+    graph, _ = outline(config.model, config.branch, dtype=dtype, backend=backend)
+    module = assemble(graph, *checkpoints.load_model(folder, step, config))
     return TrainedModel(module, Tokenizer.load(folder / run_folder.TOKENIZER), config.length)

@@ -1,4 +1,4 @@
-"""The language model: an embedding, pre-norm blocks and an output head."""
+"""The language model: an embedding, pre-norm blocks, an output head and the memory's readout."""
 
 import math
 from typing import Any
@@ -8,13 +8,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from hydra_jax import htm
 from hydra_jax.config import ModelConfig, Precision
+from hydra_jax.htm.branch import Codes
+from hydra_jax.htm_config import HtmConfig
 from hydra_jax.model import loss
 from hydra_jax.model.embedding import embed
 from hydra_jax.model.layers import GatedMLP, RMSNorm
 from hydra_jax.model.mixer import Mamba3
 from pallas_kernels.backends import Backend
 from pallas_kernels.mamba3 import ScanLayout, ScanState
+from pallas_kernels.temporal_memory import Regions
 
 HEAD_STD = 0.02  # At 0.001, learning stalls with a vocabulary of 65,536.
 
@@ -57,13 +61,25 @@ class LanguageModel(nnx.Module):
     """A Mamba-3 language model with float32 weights, which computes in `dtype`.
 
     In every method, `starts` marks the first token of each packed document. Nothing earlier reaches that token.
+    Without a `branch`, every recall, region and mixture is None.
     """
 
+    codes: Codes
+    """The frozen pooler, which `assemble` attaches. Training recalls ahead of the model, and needs none here."""
+
     def __init__(
-        self, config: ModelConfig, *, dtype: Precision = "float32", backend: Backend = "auto", rngs: nnx.Rngs
+        self,
+        config: ModelConfig,
+        branch: HtmConfig | None = None,
+        *,
+        dtype: Precision = "float32",
+        backend: Backend = "auto",
+        rngs: nnx.Rngs,
     ) -> None:
         self.config = config
+        self.branch = branch
         self.dtype = dtype
+        self.backend = backend
         shape = (config.vocab_size, config.width)
         embedding_std = HEAD_STD if config.tie_embeddings else 1.0
         self.embedding = nnx.Param(embedding_std * jax.random.normal(rngs.params(), shape, jnp.float32))
@@ -71,12 +87,15 @@ class LanguageModel(nnx.Module):
         self.final_norm = RMSNorm(config.width)
         if not config.tie_embeddings:
             self.head = nnx.Param(HEAD_STD * jax.random.normal(rngs.params(), shape, jnp.float32))
+        if branch is not None:
+            self.readout = htm.Readout(config.width)
 
     def __call__(
         self, tokens: Int[Array, "rows length"], starts: Bool[Array, "rows length"] | None = None
     ) -> Float[Array, "rows length vocab"]:
         """The float32 logits of the token after each position."""
-        return self.logits(self.features(tokens, starts)[0])
+        features, _ = self.features(tokens, starts)
+        return self.logits(features, self.mixture(features, self.recall(tokens, starts)))
 
     def features(
         self, tokens: Int[Array, "rows length"], starts: Bool[Array, "rows length"] | None, states: States | None = None
@@ -94,44 +113,90 @@ class LanguageModel(nnx.Module):
         """The states before any token."""
         return tuple(ScanState.zeros(rows, block.mixer.layout) for block in self.blocks)
 
-    def logits(self, features: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
-        """The float32 logits for `features`."""
-        return loss.logits(self._head(), features).astype(jnp.float32)
+    def recall(self, tokens: Int[Array, "rows length"], starts: Bool[Array, "rows length"] | None) -> htm.Recall | None:
+        """The memory's votes at each position, each row starting with an empty memory."""
+        if self.branch is None:
+            return None
+        recalled: htm.Recall = htm.recall(self.branch, self.codes, tokens, starts, backend=self.backend)
+        return recalled
+
+    def recall_from(
+        self, tokens: Int[Array, "rows length"], starts: Bool[Array, "rows length"], regions: Regions | None
+    ) -> tuple[htm.Recall | None, Regions | None]:
+        """`recall`, carrying on from the regions that an earlier call returned, or from `initial_regions`."""
+        if self.branch is None or regions is None:
+            return None, None
+        return htm.recall_from(self.branch, self.codes, regions, tokens, starts, backend=self.backend)
+
+    def initial_regions(self, rows: int) -> Regions | None:
+        """The memory before any token."""
+        return None if self.branch is None else htm.empty_regions(self.branch, rows)
+
+    def mixture(self, features: Float[Array, "*tokens width"], recalled: htm.Recall | None) -> htm.Mixture | None:
+        """How the gate splits each position's probability between the head and the votes."""
+        return None if recalled is None else self.readout(features, recalled)
+
+    def logits(
+        self, features: Float[Array, "*tokens width"], mixture: htm.Mixture | None
+    ) -> Float[Array, "*tokens vocab"]:
+        """The float32 logits, whose softmax is the model's whole distribution."""
+        backbone = loss.logits(self._head(), features).astype(jnp.float32)
+        return backbone if mixture is None else mixture.log_probabilities(backbone)
 
     def token_losses(
-        self, features: Float[Array, "*tokens width"], targets: Int[Array, "*tokens"], *, chunk: int
+        self,
+        features: Float[Array, "*tokens width"],
+        mixture: htm.Mixture | None,
+        targets: Int[Array, "*tokens"],
+        *,
+        chunk: int,
     ) -> Float[Array, "*tokens"]:
         """Each target's cross-entropy in nats, holding the logits of at most `chunk` tokens at once."""
-        flat = features.reshape(targets.size, -1), targets.reshape(-1)
-        return loss.token_losses(loss.cross_entropy, self._head(), *flat, chunk=chunk).reshape(targets.shape)
+        flat = _flatten(features, mixture, targets)
+        return loss.token_losses(loss.mixed_cross_entropy, self._head(), *flat, chunk=chunk).reshape(targets.shape)
 
     def loss(
         self,
         features: Float[Array, "*tokens width"],
+        mixture: htm.Mixture | None,
         targets: Int[Array, "*tokens"],
         shares: Float[Array, "*tokens"],
         *,
         chunk: int,
     ) -> Float[Array, ""]:
         """The sum of `shares * token_losses(...)`. Its gradient needs no second pass over the logits."""
-        flat = features.reshape(targets.size, -1), targets.reshape(-1), shares.reshape(-1)
-        return loss.total_loss(loss.cross_entropy, self._head(), *flat, chunk=chunk)
+        flat = _flatten(features, mixture, targets)
+        return loss.total_loss(loss.mixed_cross_entropy, self._head(), *flat, shares.reshape(-1), chunk=chunk)
 
     def _head(self) -> Array:
         head: Array = (self.embedding if self.config.tie_embeddings else self.head)[...]
         return head.astype(self.dtype)
 
 
+def _flatten(features: Array, mixture: htm.Mixture | None, targets: Array) -> tuple[Any, Array]:
+    """The inputs and labels of `loss.mixed_cross_entropy`."""
+    memory = None if mixture is None else jax.tree.map(jnp.ravel, mixture.at(targets))
+    return (features.reshape(targets.size, -1), memory), targets.reshape(-1)
+
+
 def weights_of(model: LanguageModel) -> Weights:
     """The model's parameters as plain nested dicts."""
-    return nnx.to_pure_dict(nnx.state(model))
+    return nnx.to_pure_dict(nnx.state(model, nnx.Param))
 
 
 def outline(
-    config: ModelConfig, *, dtype: Precision = "float32", backend: Backend = "auto"
+    config: ModelConfig, branch: HtmConfig | None = None, *, dtype: Precision = "float32", backend: Backend = "auto"
 ) -> tuple[nnx.GraphDef[LanguageModel], Weights]:
-    """A model's structure and the shapes of its weights, with nothing allocated. `nnx.merge` adds real weights."""
+    """A model's structure and the shapes of its weights, with nothing allocated. `assemble` adds the arrays."""
     graph, shapes = nnx.split(
-        nnx.eval_shape(lambda: LanguageModel(config, dtype=dtype, backend=backend, rngs=nnx.Rngs(0)))
+        nnx.eval_shape(lambda: LanguageModel(config, branch, dtype=dtype, backend=backend, rngs=nnx.Rngs(0)))
     )
     return graph, nnx.to_pure_dict(shapes)
+
+
+def assemble(graph: nnx.GraphDef[LanguageModel], weights: Weights, codes: Codes | None) -> LanguageModel:
+    """A whole model, from its outline, its weights and, if it has the branch, the frozen pooler."""
+    model = nnx.merge(graph, weights)
+    if codes is not None:
+        model.codes = nnx.data(codes)
+    return model

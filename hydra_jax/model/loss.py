@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from hydra_jax.htm import TargetTerms
 from hydra_jax.model.layers import precision
 
 type LossFn = Callable[[Any, Any, Any], Float[Array, " tokens"]]
@@ -27,6 +28,17 @@ def cross_entropy(
 ) -> Float[Array, " tokens"]:
     """Minus the log-probability of each target."""
     return _surprise(logits(head, features), targets)
+
+
+def mixed_cross_entropy(
+    head: Float[Array, "vocab width"],
+    inputs: tuple[Float[Array, "tokens width"], TargetTerms | None],
+    targets: Int[Array, " tokens"],
+) -> Float[Array, " tokens"]:
+    """`cross_entropy` once the memory's votes, if there are any, are mixed in."""
+    features, memory = inputs
+    losses = cross_entropy(head, features, targets)
+    return losses if memory is None else memory.losses(losses)
 
 
 @jax.named_scope("loss")

@@ -1,7 +1,8 @@
 """Checkpoints. This is the only module that knows Orbax.
 
-checkpoints/<step>/ has four items that load separately: `weights`, `optimizer`, `position` (in the data) and `record`
-(the format version and the config). Orbax gives the folder its name only once all four are written.
+checkpoints/<step>/ has items that load separately: `weights`, `optimizer`, `position` (in the data), `record` (the
+format version and the config) and, with the memory branch, `codes` (the frozen pooler) and `pooler` (what it learns
+with). Orbax gives the folder its name only once all are written.
 """
 
 import contextlib
@@ -12,11 +13,15 @@ from typing import Any
 import jax
 from orbax.checkpoint import v1 as ocp
 
+from hydra_jax import htm
+from hydra_jax.config import Config
 from hydra_jax.data import Position
 from hydra_jax.errors import HydraError
+from hydra_jax.htm.branch import Codes
 from hydra_jax.model import Weights
+from hydra_jax.model.language_model import outline
 from hydra_jax.training.run_folder import CHECKPOINTS, Record
-from hydra_jax.training.step import TrainState
+from hydra_jax.training.step import TrainState, state_shapes
 
 
 def newest_step(folder: Path) -> int | None:
@@ -25,8 +30,8 @@ def newest_step(folder: Path) -> int | None:
 
 
 @contextlib.contextmanager
-def saver(folder: Path, record: Record) -> Iterator[Callable[[int, TrainState, Position], None]]:
-    """Gives `save(step, state, position)`, which returns once the state is on the host. Leaving waits for the disk."""
+def saver(folder: Path, record: Record) -> Iterator[Callable[[int, TrainState, htm.HtmState | None, Position], None]]:
+    """Gives `save(step, state, memory, position)`, which copies them to the host. Leaving waits for the disk."""
     context = ocp.Context()  # By default Orbax would store each number in these two as an array.
     context.checkpointables.registry = ocp.handlers.local_registry()
     for name in ("position", "record"):
@@ -38,8 +43,8 @@ def saver(folder: Path, record: Record) -> Iterator[Callable[[int, TrainState, P
         cleanup_tmp_directories=True,
     ) as checkpointer:
 
-        def save(step: int, state: TrainState, position: Position) -> None:
-            items = {**state._asdict(), "position": position, "record": record.to_json()}
+        def save(step: int, state: TrainState, memory: htm.HtmState | None, position: Position) -> None:
+            items = {**state._asdict(), **_htm_items(memory), "position": position, "record": record.to_json()}
             checkpointer.save_checkpointables_async(step, items, force=True)
 
         yield save
@@ -49,14 +54,34 @@ def load_record(folder: Path, step: int) -> Record:
     return Record.from_json(_load(folder, step, {"record": None})["record"], folder / CHECKPOINTS / str(step))
 
 
-def load_weights(folder: Path, step: int, shapes: Weights) -> Weights:
-    weights: Weights = _load(folder, step, {"weights": _on_device(shapes)})["weights"]
-    return weights
+def load_position(folder: Path, step: int) -> Position:
+    position: Position = _load(folder, step, {"position": None})["position"]
+    return position
 
 
-def load_state(folder: Path, step: int, shapes: TrainState) -> tuple[TrainState, Position]:
-    items = _load(folder, step, {**_on_device(shapes)._asdict(), "position": None})
-    return TrainState(*(items[name] for name in TrainState._fields)), items["position"]
+def load_model(folder: Path, step: int, config: Config) -> tuple[Weights, Codes | None]:
+    """All that inference needs: the weights, and the pooler's codes if the run has the branch."""
+    shapes = {"weights": outline(config.model, config.branch)[1]}
+    if not config.no_htm:
+        shapes["codes"] = _htm_items(htm.state_shapes(config.htm, config.model.vocab_size))["codes"]
+    items = _load(folder, step, _on_device(shapes))
+    return items["weights"], None if config.no_htm else items["codes"]["codes"]
+
+
+def load_state(folder: Path, step: int, config: Config) -> tuple[TrainState, htm.HtmState | None]:
+    memory = None if config.no_htm else htm.state_shapes(config.htm, config.model.vocab_size)
+    items = _load(folder, step, _on_device({**state_shapes(config)._asdict(), **_htm_items(memory)}))
+    if memory is not None:
+        counts = items["pooler"].pop("counts")
+        memory = htm.HtmState(htm.SpatialPooler(config.htm.pooler, **items["pooler"]), items["codes"]["codes"], counts)
+    return TrainState(*(items[name] for name in TrainState._fields)), memory
+
+
+def _htm_items(memory: htm.HtmState | None) -> dict[str, dict[str, Any]]:
+    if memory is None:
+        return {}
+    pooler = {name: value for name, value in vars(memory.pooler).items() if name != "config"}
+    return {"codes": {"codes": memory.codes}, "pooler": {**pooler, "counts": memory.counts}}
 
 
 def _on_device[T](shapes: T) -> T:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from hydra_jax.config import ModelConfig
+from hydra_jax.htm_config import HtmConfig
 from hydra_jax.model.language_model import outline, scan_layout
 
 # Dense bfloat16 FLOP/s from NVIDIA's data sheets. The first name found in the device's kind counts.
@@ -21,11 +22,11 @@ PEAK_FLOPS = {
 }
 
 
-def parameter_count(config: ModelConfig) -> int:
+def parameter_count(config: ModelConfig, branch: HtmConfig | None = None) -> int:
     """The model's parameters, leaving out the spare columns that align each in-projection."""
     layout = scan_layout(config)
     spare = config.layers * config.width * (layout.width - layout.columns["angle"].stop)
-    return int(sum(leaf.size for leaf in jax.tree.leaves(outline(config)[1])) - spare)
+    return int(sum(leaf.size for leaf in jax.tree.leaves(outline(config, branch)[1])) - spare)
 
 
 def flops_per_token(config: ModelConfig) -> int:

@@ -6,6 +6,8 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hydra_jax.training.run_folder import write_file
 
 type Line = dict[str, Any]
@@ -41,8 +43,10 @@ class Summary:
     val_bpb: float
     tokens_per_s: float
     mfu: float
+    data_wait: float
     peak_memory_gib: float
     seconds_to_first_step: float
+    sources: dict[str, dict[str, float]]
     sample: str
 
 
@@ -55,7 +59,10 @@ def figures(lines: list[Line]) -> dict[str, Any]:
     """The summary's measured fields. Medians keep the first steps' warm-up out of the speed."""
     last = {key: series(lines, key)[1][-1] for key in ("tokens", "loss", "val_bpb", "seconds_to_first_step")}
     typical = {key: statistics.median(series(lines, key)[1]) for key in ("tokens_per_s", "mfu")}
-    return {**last, **typical, "peak_memory_gib": max(series(lines, "peak_memory_gib")[1])}
+    # Waits are rare and long, so a median would hide them. Each line counts by its duration.
+    seconds = np.diff([0, *series(lines, "tokens")[1]]) / series(lines, "tokens_per_s")[1]
+    data_wait = float(np.average(series(lines, "data_wait")[1], weights=seconds))
+    return {**last, **typical, "data_wait": data_wait, "peak_memory_gib": max(series(lines, "peak_memory_gib")[1])}
 
 
 def _encode(line: Line) -> bytes:

@@ -11,18 +11,18 @@ from hydra_jax.errors import HydraError
 from hydra_jax.inference.evaluation import Evaluation, perplexity
 from hydra_jax.training import hardware
 from hydra_jax.training.display import Display
+from hydra_jax.training.feed import Wait
 from hydra_jax.training.metrics import Line, MetricsFile
 from hydra_jax.training.run_folder import Record
-from hydra_jax.training.step import StepMetrics
 
 
 class Launched(NamedTuple):
     """A step that the device has been given, and may still be running."""
 
     step: int
-    metrics: StepMetrics
+    metrics: dict[str, jax.Array | None]
     rate: float
-    waited: float
+    wait: Wait
 
 
 class Monitor:
@@ -36,7 +36,7 @@ class Monitor:
         self._began: float | None = began
         self._start_up: Line = {}
         self._watcher = ThreadPoolExecutor(1)
-        self._running: tuple[Launched, Future[tuple[StepMetrics, float]]] | None = None
+        self._running: tuple[Launched, Future[tuple[Line, float]]] | None = None
         self._steps, self._seconds, self._waited = 0, 0.0, 0.0  # Since the last line.
         self.start_clock()
 
@@ -54,9 +54,10 @@ class Monitor:
         """Waits for the step in flight. Raises if it was not finite, so call this before saving."""
         if self._running is None:
             return
-        ((step, _, rate, waited), ended), self._running = self._running, None
+        ((step, _, rate, wait), ended), self._running = self._running, None
         metrics, now = ended.result()
-        loss, grad_norm = map(float, metrics)
+        values = {name: float(value) for name, value in metrics.items() if value is not None}
+        loss, grad_norm = values["loss"], values["grad_norm"]
         if not math.isfinite(loss + grad_norm):
             raise HydraError(
                 f"Training diverged at step {step}: the loss is {loss} and the gradient norm {grad_norm}. That step "
@@ -64,12 +65,13 @@ class Monitor:
             )
         self._steps += 1
         self._seconds += now - self._clock
-        self._waited += waited
+        # The device waited only for the part of the reading that outlasted the step before.
+        self._waited += max(0.0, min(wait.seconds, wait.ended - self._clock))
         self._clock = now
         if self._began is not None:
             self._start_up, self._began = {"seconds_to_first_step": now - self._began}, None
         if step % self._config.log_every == 0 or step in (1, self._last_step):
-            line = {"step": step, "loss": loss, "ppl": perplexity(loss), "grad_norm": grad_norm}
+            line = {"step": step, "loss": loss, "ppl": perplexity(loss), **values}
             self._log(line | {"learning_rate": rate * self._config.optimizer.learning_rate})
 
     def validated(self, step: int, result: Evaluation) -> None:

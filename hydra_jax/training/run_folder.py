@@ -16,6 +16,7 @@ from hydra_jax.errors import HydraError
 FORMAT = 1
 RECORD = "config.json"
 TOKENIZER = "tokenizer.json"
+RETINA = "retina.npz"
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 PLOT = "loss.png"
@@ -24,7 +25,7 @@ CHECKPOINTS = "checkpoints"
 BUDGET = frozenset({"steps", "tokens", "seconds", "tokens_per_parameter"})
 # A resume may change these. The data may move, since it is checked by its content.
 CHANGEABLE = BUDGET | {"out", "data", "val_data", "outage_seconds", "micro_batch", "loss_chunk", "backend", "autotune"}
-CHANGEABLE |= {"log_every", "val_every", "val_batch", "checkpoint_every", "keep_checkpoints"}
+CHANGEABLE |= {"log_every", "val_every", "val_batch", "checkpoint_every", "keep_checkpoints", "htm.regions"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Record:
     """What the budget came to."""
     data: dict[str, Any]
     """The corpus's identity."""
+    retina: str | None
+    """A digest of the fingerprints that the pooler learns from."""
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}
@@ -44,7 +47,7 @@ class Record:
     def from_json(cls, stored: Any, origin: Path) -> Self:
         try:
             if stored["format"] <= FORMAT:
-                return cls(from_dict(stored["config"]), stored["steps"], stored["data"])
+                return cls(from_dict(stored["config"]), stored["steps"], stored["data"], stored["retina"])
         except (KeyError, TypeError) as error:
             raise HydraError(
                 f"{origin} is not the record of a run of this release ({error}). Check the path, or upgrade hydra-jax."

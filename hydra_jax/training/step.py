@@ -1,6 +1,6 @@
 """The training state, and the compiled functions that create and advance it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from hydra_jax.compilation import REPEATABLE
 from hydra_jax.config import Config
+from hydra_jax.htm import Recall
 from hydra_jax.model import LanguageModel, Weights
 from hydra_jax.model.language_model import outline, weights_of
 from hydra_jax.training.optimizer import make_optimizer
@@ -23,10 +24,13 @@ class TrainState(NamedTuple):
 
 
 class StepMetrics(NamedTuple):
-    """The mean loss in nats per scored token, and the gradient's global norm before clipping."""
+    """Means are over the scored tokens. The last two are None without the memory branch."""
 
     loss: Float[Array, ""]
     grad_norm: Float[Array, ""]
+    """Before clipping."""
+    gate: Float[Array, ""] | None
+    anomaly: Float[Array, ""] | None
 
 
 def initial_state(config: Config) -> TrainState:
@@ -34,7 +38,7 @@ def initial_state(config: Config) -> TrainState:
 
     @jax.jit
     def initialize(seed: Array) -> TrainState:
-        weights = weights_of(LanguageModel(config.model, rngs=nnx.Rngs(jax.random.key(seed))))
+        weights = weights_of(LanguageModel(config.model, config.branch, rngs=nnx.Rngs(jax.random.key(seed))))
         return TrainState(weights, make_optimizer(config).init(weights))
 
     state: TrainState = initialize(config.seed)
@@ -43,7 +47,7 @@ def initial_state(config: Config) -> TrainState:
 
 def state_shapes(config: Config) -> TrainState:
     """The state's shapes and dtypes, with nothing allocated."""
-    _, weights = outline(config.model)
+    _, weights = outline(config.model, config.branch)
     return TrainState(weights, jax.eval_shape(make_optimizer(config).init, weights))
 
 
@@ -54,45 +58,55 @@ def compile_step(config: Config, bos: int) -> jax.stages.Compiled:
 
 
 def trace_step(config: Config, bos: int) -> jax.stages.Traced:
-    """Traces `step(state, tokens, rate) -> (state, StepMetrics)`, which takes over the old state's memory.
+    """Traces `step(state, tokens, recalled, rate) -> (state, StepMetrics)`, which takes over the old state's memory.
 
-    `tokens` is int32 [batch, length + 1]. `rate` is the schedule's share of the peak learning rate: as an argument, it
-    lets one cached program serve every budget.
+    `tokens` is int32 [batch, length + 1]. `recalled` is the memory's `Recall` for its inputs, or None without the
+    branch. `rate` is the schedule's share of the peak learning rate: as an argument, it lets one cached program serve
+    every budget.
     """
-    graph, _ = outline(config.model, dtype=config.dtype, backend=config.backend)
+    graph, _ = outline(config.model, config.branch, dtype=config.dtype, backend=config.backend)
     optimizer = make_optimizer(config)
 
-    def partial_loss(weights: Weights, tokens: Array, shares: Array) -> Array:
+    def partial_loss(
+        weights: Weights, tokens: Array, recalled: Recall | None, shares: Array
+    ) -> tuple[Array, Array | None]:
         model = nnx.merge(graph, weights)
         features, _ = model.features(tokens[:, :-1], tokens[:, :-1] == bos)
-        return model.loss(features, tokens[:, 1:], shares, chunk=config.loss_chunk)
+        mixture = model.mixture(features, recalled)
+        gate = None if mixture is None else jnp.sum(shares * mixture.gate)
+        return model.loss(features, mixture, tokens[:, 1:], shares, chunk=config.loss_chunk), gate
 
-    def loss_and_gradients(weights: Weights, tokens: Array) -> tuple[Array, Weights]:
+    def accumulate(weights: Weights, *batch: Any) -> Any:
+        one_pass = jax.value_and_grad(partial_loss, has_aux=True)
+        if config.passes == 1:
+            return one_pass(weights, *batch)
+        zeros = (jnp.zeros(()), None if config.no_htm else jnp.zeros(())), jax.tree.map(jnp.zeros_like, weights)
+        parts = jax.tree.map(lambda x: x.reshape(config.passes, -1, *x.shape[1:]), batch)
+        return jax.lax.scan(lambda sums, part: (optax.tree.add(sums, one_pass(weights, *part)), None), zeros, parts)[0]
+
+    def train_step(
+        state: TrainState, tokens: Int[Array, "batch length+1"], recalled: Recall | None, rate: Float[Array, ""]
+    ) -> tuple[TrainState, StepMetrics]:
         # Shares of the whole batch's mean, so that the passes simply add up however many tokens each one scores.
         scored = tokens[:, 1:] != bos
         shares = scored / jnp.maximum(scored.sum(), 1)
-        one_pass = jax.value_and_grad(partial_loss)
-        total: tuple[Array, Weights]
-        if config.passes == 1:
-            total = one_pass(weights, tokens, shares)
-        else:
-            total, _ = jax.lax.scan(
-                lambda total, part: (jax.tree.map(jnp.add, total, one_pass(weights, *part)), None),
-                (jnp.zeros(()), jax.tree.map(jnp.zeros_like, weights)),
-                tuple(x.reshape(config.passes, -1, x.shape[1]) for x in (tokens, shares)),
-            )
-        return total
-
-    def train_step(
-        state: TrainState, tokens: Int[Array, "batch length+1"], rate: Float[Array, ""]
-    ) -> tuple[TrainState, StepMetrics]:
-        loss, gradients = loss_and_gradients(state.weights, tokens)
+        (loss, gate), gradients = accumulate(state.weights, tokens, recalled, shares)
         with jax.named_scope("optimizer"):
             norm = optax.tree.norm(gradients)
             gradients = optax.tree.scale(jnp.minimum(1, config.optimizer.clip_norm / norm), gradients)
             updates, moments = optimizer.update(gradients, state.optimizer, state.weights)
             weights = optax.tree.add_scale(state.weights, rate, updates)
-        return TrainState(weights, moments), StepMetrics(loss, norm)
+        anomaly = None if recalled is None else jnp.sum(shares * recalled.anomaly)
+        return TrainState(weights, moments), StepMetrics(loss, norm, gate, anomaly)
 
     tokens = jax.ShapeDtypeStruct((config.batch, config.length + 1), jnp.int32)
-    return jax.jit(train_step, donate_argnums=0).trace(state_shapes(config), tokens, jax.ShapeDtypeStruct((), "f4"))
+    operands = state_shapes(config), tokens, _recall_shapes(config), jax.ShapeDtypeStruct((), jnp.float32)
+    return jax.jit(train_step, donate_argnums=0).trace(*operands)
+
+
+def _recall_shapes(config: Config) -> Recall | None:
+    if config.no_htm:
+        return None
+    tokens, votes = (config.batch, config.length), config.htm.voters * config.htm.cells
+    shapes: Any = map(jax.ShapeDtypeStruct, [(*tokens, votes), (*tokens, votes), tokens], ["int32", "uint8", "float32"])
+    return Recall._make(shapes)

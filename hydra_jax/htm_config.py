@@ -1,11 +1,16 @@
-"""The settings of the HTM branch. The defaults are those of the `base` preset."""
+"""The settings of the HTM branch. The defaults are those of the `base` preset.
+
+They live outside `htm/` so that the command line can parse them without importing JAX.
+"""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from hydra_jax.errors import HydraError
-from pallas_kernels.temporal_memory import Rule
+
+if TYPE_CHECKING:
+    from pallas_kernels.temporal_memory import Rule
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,8 +77,6 @@ class PoolerConfig:
 class HtmConfig:
     """The memory branch: retina, spatial pooler and temporal memory."""
 
-    enabled: bool = True
-    """Mix the memory's votes into the prediction."""
     cells: int = 32
     """Cells per column. A column remembers this many of its latest contexts."""
     voters: int = 2
@@ -91,9 +94,15 @@ class HtmConfig:
         _check(self, "", cells=(2, 32), voters=(1, self.pooler.groups), period=(1, 2**31 - 1), regions=(1, 2**16))
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> "Rule":
         """The temporal memory's rule: each document starts afresh."""
+        from pallas_kernels.temporal_memory import Rule
+
         return Rule.for_groups(self.pooler.groups, forget=True)
+
+    def steps_ahead(self, rows: int) -> int:
+        """How many training steps share one launch, at `rows` rows per device and step."""
+        return min(self.period, max(1, self.regions // rows))
 
     @classmethod
     def tiny(cls) -> Self:

@@ -1,0 +1,29 @@
+"""Made-up inputs, for timing steps without any data."""
+
+import jax
+import numpy as np
+from jaxtyping import Array, UInt16
+
+from hydra_jax.config import Config
+from hydra_jax.data import Batch
+
+MEAN_DOCUMENT = 400
+
+
+def batch(config: Config, bos: int) -> Batch:
+    """Documents whose tokens follow Zipf's law, as those of text do."""
+    random, shape = np.random.default_rng(0), (config.batch, config.length + 1)
+    frequencies = 1 / np.arange(1, config.model.vocab_size + 1)
+    tokens = random.choice(len(frequencies), shape, p=frequencies / frequencies.sum())
+    tokens[tokens == bos] = (bos + 1) % len(frequencies)
+    tokens[random.random(shape) < 1 / MEAN_DOCUMENT] = bos
+    return Batch(jax.device_put(tokens.astype(np.int32)), {}, 0.0)
+
+
+def fingerprints(config: Config) -> UInt16[Array, "vocab bits"]:
+    """Random cells for each token."""
+    shape = config.model.vocab_size, config.htm.retina.bits
+    cells: Array = jax.device_put(
+        np.random.default_rng(0).integers(config.htm.retina.cells, size=shape, dtype=np.uint16)
+    )
+    return cells
