@@ -71,9 +71,10 @@ def time_official(scan, layout, inputs):
     projection, weights, _, d_y = jax.tree.map(torch.from_dlpack, jax.block_until_ready(inputs))
     operands = official.operands(projection, weights, layout)
 
-    @torch.no_grad()
+    detached = {name: operand.detach() for name, operand in operands.items()}  # So that it saves nothing for backward.
+
     def forward():
-        return scan(**operands)
+        return scan(**detached)
 
     def both():
         y = scan(**operands)

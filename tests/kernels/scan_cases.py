@@ -29,14 +29,15 @@ class Case:
     regime: str = "typical"
     starts: tuple[int, ...] = ()  # in the first row; each later row has them one token later
     states: bool = False
+    seed: int = 0
 
     def __str__(self):
         extras = "-packed" * bool(self.starts) + "-states" * self.states
         return f"{self.rows}x{self.length}x{self.layout.heads}-{self.regime}{extras}"
 
-    def inputs(self, dtype, seed=0):
+    def inputs(self, dtype):
         """Returns (projection, weights, initial state) and the starts. The projection's values are exact in bf16."""
-        rng, layout = np.random.default_rng(seed), self.layout
+        rng, layout = np.random.default_rng(self.seed), self.layout
         projection = rng.standard_normal((self.rows, self.length, layout.width), np.float32)
         for name, (mean, spread) in zip(("dt", "A"), REGIMES[self.regime], strict=True):
             projection[..., layout.columns[name]] = mean + spread * projection[..., layout.columns[name]]

@@ -1,5 +1,8 @@
 """Holds every backend to the float64 recurrence, in each output and each gradient."""
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -14,8 +17,10 @@ FULL = ScanLayout(heads=5)
 STARTS = (0, 5, 6, 7, 63, 130, 191, 192)
 
 
-def check(backend, case, dtype):
-    errors = relative_errors(evaluate(backend_scan(backend), case, dtype), expected(case))
+def check(backend, case, dtype, draws=1):
+    cases = [dataclasses.replace(case, seed=seed) for seed in range(draws)]
+    pairs = [(evaluate(backend_scan(backend), draw, dtype), expected(draw)) for draw in cases]
+    errors = relative_errors(*jax.tree.map(lambda *values: np.stack(values), *pairs))
     gradients = {name: error for name, error in errors.items() if name.startswith("grad")}
     outputs = {name: error for name, error in errors.items() if name not in gradients}
     bounds = (1e-4, 1e-4) if dtype == jnp.float32 else (1e-2, 2e-2)
@@ -66,10 +71,15 @@ def test_pallas_interpreted(case):
         *(Case(FULL, 1, 16_384, regime) for regime in REGIMES),
         *(Case(FULL, 3, 270, regime, starts=STARTS, states=True) for regime in REGIMES),
         *(Case(FULL, 2, length, states=True) for length in (1, 63, 65)),
-        Case(ScanLayout(1), 2, 200, starts=(90,)),
         Case(ScanLayout(24), 2, 1024, starts=(0, 400, 777)),
     ],
     ids=str,
 )
 def test_pallas(case):
     check("pallas", case, jnp.bfloat16)
+
+
+@pytest.mark.gpu
+def test_pallas_with_one_head():
+    """A head's gradient of D is a single number, which may be near zero, so several draws are judged together."""
+    check("pallas", Case(ScanLayout(1), 2, 200, starts=(90,)), jnp.bfloat16, draws=8)

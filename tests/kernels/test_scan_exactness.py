@@ -25,9 +25,8 @@ def scan_and_pull_back(backend, layout, projection, weights, starts, d_y):
 
 
 def two_texts(layout, dtype):
-    case = Case(layout, 2, 200, "no_decay")
-    (projection, weights, _), _ = case.inputs(dtype)
-    (other, _, _), _ = case.inputs(dtype, seed=1)
+    (projection, weights, _), _ = Case(layout, 2, 200, "no_decay").inputs(dtype)
+    (other, _, _), _ = Case(layout, 2, 200, "no_decay", seed=1).inputs(dtype)
     return projection, other, weights, np.ones((2, 200, layout.heads * layout.head_size), np.float32)
 
 

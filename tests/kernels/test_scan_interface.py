@@ -105,7 +105,8 @@ def test_x_and_z_are_never_copied():
     rows, length, layout = 4, 1001, ScanLayout(24)
     text = traced(Case(layout, rows, length), 3432).lower().compile().as_text()
     writers = []
-    for name, shape, op in re.findall(r"(\S+) = \w+\[([\d,]+)\]\S* ([\w-]+)\(", text[text.index("ENTRY") :]):
+    instruction = re.compile(r"^ *(?:ROOT )?(\S+) = \w+\[([\d,]+)\]\S* ([\w-]+)\(", re.MULTILINE)
+    for name, shape, op in instruction.findall(text[text.index("ENTRY") :]):
         is_large = math.prod(map(int, shape.split(","))) >= rows * length * 24 * 64
         if is_large and op not in ("parameter", "get-tuple-element", "bitcast", "custom-call"):
             writers.append((shape, name))
