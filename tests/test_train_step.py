@@ -10,6 +10,7 @@ from micro_run import micro_config
 
 import hydra_jax
 from hydra_jax import compilation, htm
+from hydra_jax.htm import lookahead
 from hydra_jax.inference import evaluation, generation
 from hydra_jax.model.language_model import assemble, outline
 from hydra_jax.training import synthetic
@@ -75,6 +76,23 @@ def test_the_base_step_lowers_for_cuda_on_the_pallas_kernels(monkeypatch):
     # The layers share their kernels, so depth costs no lowering time.
     assert 2 <= program.count("custom_call @mosaic_gpu") < config.model.layers
     assert program.count("tf.aliasing_output") == len(jax.tree.leaves(traced.out_info[0]))
+
+
+def test_the_base_branch_lowers_for_cuda(monkeypatch):
+    monkeypatch.setattr(backends, "compute_capability", lambda: (9, 0))
+    config = hydra_jax.preset("base")
+    vocab, bits = config.model.vocab_size, config.htm.retina.bits
+
+    sharding = jax.device_put(0).sharding
+    recall, learn, _ = lookahead._programs(config.htm, vocab - 1, "pallas", sharding)
+    memory, tokens = htm.state_shapes(config.htm, vocab), jax.ShapeDtypeStruct((config.batch, config.length + 1), "i4")
+
+    def period(memory, fingerprints, span):
+        (recalled, _), (_, counts) = recall(memory.codes, memory.counts, span)
+        return recalled, learn(memory._replace(counts=counts), fingerprints)
+
+    traced = jax.jit(period).trace(memory, jax.ShapeDtypeStruct((vocab, bits), "u2"), [tokens, tokens])
+    assert "custom_call @mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_validating_and_sampling_lower_for_cuda_on_the_pallas_kernels(monkeypatch):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -56,13 +55,16 @@ def series(lines: list[Line], key: str) -> tuple[list[int], list[float]]:
 
 
 def figures(lines: list[Line]) -> dict[str, Any]:
-    """The summary's measured fields. Medians keep the first steps' warm-up out of the speed."""
+    """The summary's measured fields. Each line counts by its duration: a median would hide rare, long steps."""
     last = {key: series(lines, key)[1][-1] for key in ("tokens", "loss", "val_bpb", "seconds_to_first_step")}
-    typical = {key: statistics.median(series(lines, key)[1]) for key in ("tokens_per_s", "mfu")}
-    # Waits are rare and long, so a median would hide them. Each line counts by its duration.
-    seconds = np.diff([0, *series(lines, "tokens")[1]]) / series(lines, "tokens_per_s")[1]
-    data_wait = float(np.average(series(lines, "data_wait")[1], weights=seconds))
-    return {**last, **typical, "data_wait": data_wait, "peak_memory_gib": max(series(lines, "peak_memory_gib")[1])}
+    timed = [line for line in lines if "tokens_per_s" in line]
+    seconds = np.diff([0, *series(timed, "tokens")[1]]) / series(timed, "tokens_per_s")[1]
+    # The first line of each start includes loading the kernels, which is no part of the speed.
+    warm = seconds * ["seconds_to_first_step" not in line for line in timed]
+    speed = warm if warm.any() else seconds
+    weights = {"tokens_per_s": speed, "mfu": speed, "data_wait": seconds}
+    means = {key: float(np.average(series(timed, key)[1], weights=weight)) for key, weight in weights.items()}
+    return {**last, **means, "peak_memory_gib": max(series(lines, "peak_memory_gib")[1])}
 
 
 def _encode(line: Line) -> bytes:
