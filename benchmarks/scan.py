@@ -28,7 +28,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--official", type=Path, metavar="DIR", help="the unpacked source distribution of mamba-ssm")
     parser.add_argument("--autotune", action="store_true", help="tune the official kernels here, which takes minutes")
-    parser.add_argument("--backends", nargs="+", default=["pallas"], choices=["pallas", "xla"])
+    parser.add_argument("--backends", nargs="+", default=["pallas"], choices=["pallas", "triton", "xla"])
     parser.add_argument("--shapes", nargs="+", default=["16x2048x24", "2x16384x32"], metavar="ROWSxLENGTHxHEADS")
     parser.add_argument("--kernels", type=int, default=0, metavar="N", help="also print our N costliest kernels")
     return parser.parse_args()

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from ..backends import Backend, Choice, choose
-from . import pallas, states, xla
+from . import pallas, states, triton, xla
 from .operands import ScanLayout, ScanState, ScanWeights, check_operands
 from .terms import make_terms
 
@@ -17,7 +17,11 @@ def choose_backend(
     backend: Backend, layout: ScanLayout, dtype: DTypeLike, shape: tuple[int, ...] | None = None
 ) -> Choice:
     """The backend that `mamba3_scan` runs on the default device for such a projection, with the reason."""
-    return choose("the Mamba-3 scan", backend, {"pallas": pallas.obstacle(layout, dtype, shape), "xla": None})
+    return choose(
+        "the Mamba-3 scan",
+        backend,
+        {"pallas": pallas.obstacle(layout, dtype, shape), "triton": triton.obstacle(layout, dtype), "xla": None},
+    )
 
 
 @overload
@@ -60,8 +64,8 @@ def mamba3_scan(
     """Runs the Mamba-3 SISO recurrence, from a mixer's raw in-projection to the input of its out-projection.
 
     It normalises B and C, applies every activation, rotates, scans, adds D x and gates with z. `mamba3_reference` is
-    the definition. Decays, angles and states are float32. `pallas` multiplies in bfloat16 and sums in float32. `xla`
-    computes in float32, with TF32 products on a GPU if the projection is narrower than that.
+    the definition. Decays, angles and states are float32. `pallas` and `triton` multiply in bfloat16 and sum in
+    float32. `xla` computes in float32, with TF32 products on a GPU if the projection is narrower than that.
 
     Args:
         projection: The fields of `layout.columns`, side by side. z and x are read in place.
@@ -76,15 +80,17 @@ def mamba3_scan(
         y, in the projection's dtype. With `return_state`, y and the final state, in float32.
     """
     check_operands(projection, weights, layout, starts, initial_state)
-    use_pallas = choose_backend(backend, layout, projection.dtype, projection.shape).name == "pallas"
+    name = choose_backend(backend, layout, projection.dtype, projection.shape).name
     if starts is None:
         starts = jnp.zeros(projection.shape[:2], bool)
     offset = layout.columns["B"].start
-    large, small = pallas.small_fields(projection, offset) if use_pallas else (projection, projection[..., offset:])
+    large, small = (projection, projection[..., offset:]) if name == "xla" else pallas.small_fields(projection, offset)
     terms, weight = make_terms(small, weights, layout, starts)
     ssm = None if initial_state is None else states.enter(initial_state, weight)
-    if use_pallas:
+    if name == "pallas":
         y, ssm = pallas.attend(large, terms, starts, ssm, return_state)
+    elif name == "triton":
+        y, ssm = triton.attend(large, terms, starts, ssm, layout)
     else:
         y, ssm = xla.attend(large, terms, starts, ssm, layout)
     if ssm is None or not return_state:

@@ -138,3 +138,16 @@ def relative_errors(results, truth):
         error, size = np.linalg.norm(results[name] - value), np.linalg.norm(value)
         errors[name] = error / size if size else (0.0 if error == 0 else np.inf)
     return errors
+
+
+def check(backend, case, dtype, draws=1):
+    cases = [dataclasses.replace(case, seed=seed) for seed in range(draws)]
+    pairs = [(evaluate(backend_scan(backend), draw, dtype), expected(draw)) for draw in cases]
+    errors = relative_errors(*jax.tree.map(lambda *values: np.stack(values), *pairs))
+    gradients = {name: error for name, error in errors.items() if name.startswith("grad")}
+    outputs = {name: error for name, error in errors.items() if name not in gradients}
+    bounds = (1e-4, 1e-4) if dtype == jnp.float32 else (1e-2, 2e-2)
+    for group, bound in zip((outputs, gradients), bounds, strict=True):
+        worst = max(group, key=group.get)
+        print(f"{backend} {np.dtype(dtype)} {case}: {worst} {group[worst]:.1e}")
+        assert {name: error for name, error in group.items() if not error < bound} == {}

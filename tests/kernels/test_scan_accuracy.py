@@ -1,12 +1,8 @@
 """Holds every backend to the float64 recurrence, in each output and each gradient."""
 
-import dataclasses
-
-import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from scan_cases import REGIMES, Case, backend_scan, evaluate, expected, relative_errors
+from scan_cases import REGIMES, Case, check
 from simulated_hopper import interpreted
 
 from pallas_kernels.mamba3 import ScanLayout
@@ -15,19 +11,6 @@ SMALL = ScanLayout(heads=5, head_size=8, state_size=16, angles=4)
 FULL = ScanLayout(heads=5)
 # One-token documents, and documents that start just before, at and just after the edge of a chunk.
 STARTS = (0, 5, 6, 7, 63, 130, 191, 192)
-
-
-def check(backend, case, dtype, draws=1):
-    cases = [dataclasses.replace(case, seed=seed) for seed in range(draws)]
-    pairs = [(evaluate(backend_scan(backend), draw, dtype), expected(draw)) for draw in cases]
-    errors = relative_errors(*jax.tree.map(lambda *values: np.stack(values), *pairs))
-    gradients = {name: error for name, error in errors.items() if name.startswith("grad")}
-    outputs = {name: error for name, error in errors.items() if name not in gradients}
-    bounds = (1e-4, 1e-4) if dtype == jnp.float32 else (1e-2, 2e-2)
-    for group, bound in zip((outputs, gradients), bounds, strict=True):
-        worst = max(group, key=group.get)
-        print(f"{backend} {np.dtype(dtype)} {case}: {worst} {group[worst]:.1e}")
-        assert {name: error for name, error in group.items() if not error < bound} == {}
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -75,11 +58,13 @@ def test_pallas_interpreted(case):
     ],
     ids=str,
 )
-def test_pallas(case):
-    check("pallas", case, jnp.bfloat16)
+@pytest.mark.parametrize("backend", ["pallas", "triton"])
+def test_kernels(backend, case):
+    check(backend, case, jnp.bfloat16)
 
 
 @pytest.mark.gpu
-def test_pallas_with_one_head():
+@pytest.mark.parametrize("backend", ["pallas", "triton"])
+def test_kernels_with_one_head(backend):
     """A head's gradient of D is a single number, which may be near zero, so several draws are judged together."""
-    check("pallas", Case(ScanLayout(1), 2, 200, starts=(90,)), jnp.bfloat16, draws=8)
+    check(backend, Case(ScanLayout(1), 2, 200, starts=(90,)), jnp.bfloat16, draws=8)

@@ -13,6 +13,7 @@ from pallas_kernels.mamba3 import ScanLayout, ScanState, mamba3_reference, mamba
 SETUPS = [
     pytest.param("xla", ScanLayout(3, head_size=8, state_size=16, angles=4), jnp.float32, id="xla"),
     pytest.param("pallas", ScanLayout(3), jnp.bfloat16, id="pallas", marks=pytest.mark.gpu),
+    pytest.param("triton", ScanLayout(3), jnp.bfloat16, id="triton", marks=pytest.mark.gpu),
 ]
 every_backend = pytest.mark.parametrize(("backend", "layout", "dtype"), SETUPS)
 CUTS = (1, 37, 63, 64, 65, 150, 199)
@@ -70,7 +71,7 @@ def test_a_row_in_pieces_equals_the_whole(backend, layout, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("backend", ["xla", "pallas", "triton"])
 def test_launches_repeat_bit_for_bit(backend):
     """Enough blocks to fill the GPU several times over, which is where a race would show."""
     case = Case(ScanLayout(24), 16, 1000, starts=(0, 300, 640), states=True)
@@ -82,7 +83,8 @@ def test_launches_repeat_bit_for_bit(backend):
 
 
 @pytest.mark.gpu
-def test_offsets_past_two_to_the_31():
+@pytest.mark.parametrize("backend", ["pallas", "triton"])
+def test_offsets_past_two_to_the_31(backend):
     """Equal rows give equal results, when the projection and the saved states each have over 2**31 elements."""
     layout, rows = ScanLayout(24), 352
     (row, weights, _), starts = Case(layout, 1, 2048, starts=(700,)).inputs(jnp.bfloat16)
@@ -91,7 +93,7 @@ def test_offsets_past_two_to_the_31():
     @jax.jit
     def ends(row):
         projection, d_y = jnp.tile(row, (rows, 1, 1)), jnp.tile(row[..., : 24 * 64], (rows, 1, 1))
-        results = scan_and_pull_back("pallas", layout, projection, weights, jnp.tile(starts, (rows, 1)), d_y)
+        results = scan_and_pull_back(backend, layout, projection, weights, jnp.tile(starts, (rows, 1)), d_y)
         return [(result[0], result[-1]) for result in results]
 
     for first, last in jax.device_get(ends(row)):

@@ -34,13 +34,12 @@ def test_auto_picks_pallas_only_where_it_runs(monkeypatch):
     with pretend_hopper():
         assert choose_backend("auto", LAYOUT, jnp.bfloat16).name == "pallas"
         assert choose_backend("xla", LAYOUT, jnp.bfloat16).name == "xla"
-        assert choose_backend("auto", LAYOUT, jnp.float32) == (
-            "xla",
-            "pallas needs the projection in bfloat16, not float32",
-        )
+        name, reason = choose_backend("auto", LAYOUT, jnp.float32)
+        assert name == "xla"
+        assert reason.startswith("pallas needs the projection in bfloat16, not float32; triton needs")
     monkeypatch.setattr(backends, "compute_capability", lambda: (8, 0))
     name, reason = choose_backend("auto", LAYOUT, jnp.bfloat16)
-    assert name == "xla"
+    assert name != "pallas"
     assert "Hopper" in reason
     with pytest.raises(UnsupportedError, match="Hopper"):
         choose_backend("pallas", LAYOUT, jnp.bfloat16)

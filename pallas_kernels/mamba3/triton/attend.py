@@ -1,0 +1,91 @@
+"""What the kernels accept, and how every layout is fitted to their tiles.
+
+No tile is over 64 x 64, so the kernels need the same registers and shared memory however large the layout. A wider head
+becomes several that share their terms, and the state's channels are padded to whole blocks. Only small arrays are
+rearranged for that, and JAX differentiates it.
+"""
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from ... import triton_launch
+from .. import chunks
+from ..operands import ScanLayout
+from ..pallas.operands import make_tables
+from ..pallas.tiles import CHUNK
+from ..terms import Terms, rotate
+from .sizes import BLOCK, MAX_HEAD_TILE, MIN_HEAD_TILE, PAIRS, Sizes
+
+
+def obstacle(layout: ScanLayout, dtype: DTypeLike) -> str | None:
+    """What stops this backend from reading such a projection on the default device, or None."""
+    if missing := triton_launch.triton_obstacle():
+        return missing
+    if jnp.dtype(dtype) != jnp.bfloat16:
+        return f"needs the projection in bfloat16, not {jnp.dtype(dtype)}"
+    if layout.head_size % (parts := _count(layout.head_size, MAX_HEAD_TILE)):
+        return f"cuts a head of {layout.head_size} channels into {parts} equal parts, so {parts} must divide head_size"
+    return None
+
+
+def attend(
+    projection: Float[Array, "rows length width"],
+    terms: Terms,
+    starts: Bool[Array, "rows length"],
+    ssm: Float[Array, "rows heads head_size state"] | None,
+    layout: ScanLayout,
+) -> tuple[Float[Array, "rows length inner"], Float[Array, "rows heads head_size state"]]:
+    """Evaluates the sum in `terms`. Both states are turned so that the angle is zero where they stand."""
+    from .derivative import scan
+
+    rows, length, width = projection.shape
+    parts = _count(layout.head_size, MAX_HEAD_TILE)
+    head_size = layout.head_size // parts
+    sizes = Sizes(
+        rows=rows,
+        length=length,
+        width=width,
+        chunks=_count(length, CHUNK),
+        heads=layout.heads * parts,
+        head_size=head_size,
+        head_tile=max(MIN_HEAD_TILE, 1 << (head_size - 1).bit_length()),
+        blocks=_count(layout.state_size, BLOCK),
+        turning=max(1, _count(layout.angles, PAIRS)),  # No operand may be empty.
+    )
+    per_head = ("dt", "log_decay", "log_weight", "skip")
+    terms = terms._replace(
+        vectors=_to_blocks(terms.vectors, layout),
+        biases=jnp.repeat(_to_blocks(terms.biases, layout), parts, axis=0),
+        speed=_pad(terms.speed, sizes.turning * PAIRS),
+        **{name: jnp.repeat(getattr(terms, name), parts, axis=2) for name in per_head},
+    )
+    if ssm is None:
+        ssm = jnp.zeros((rows, layout.heads, layout.head_size, layout.state_size), jnp.float32)
+    initial = _pad(_to_blocks(ssm, layout).reshape(rows, sizes.heads, head_size, -1), sizes.head_tile, axis=2)
+    documents = chunks.document_numbers(starts, CHUNK)
+    y, final, turns = scan(sizes, projection, make_tables(terms, documents), documents, initial)
+    final = _from_blocks(final[:, :, :head_size], layout).reshape(ssm.shape)
+    return y, rotate(final, -turns[:, ::parts, None, : layout.angles])
+
+
+def _count(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def _pad(array: Array, size: int, axis: int = -1) -> Array:
+    padding = [(0, 0)] * array.ndim
+    padding[axis] = (0, size - array.shape[axis])
+    return jnp.pad(array, padding)
+
+
+def _to_blocks(channels: Array, layout: ScanLayout) -> Array:
+    """Puts the two channels of each rotated pair side by side, and fills the last block with zeros."""
+    real, imaginary, still = jnp.split(channels, [layout.angles, 2 * layout.angles], axis=-1)
+    pairs = jnp.stack([real, imaginary], axis=-1).reshape(*channels.shape[:-1], 2 * layout.angles)
+    return _pad(jnp.concatenate([pairs, still], axis=-1), _count(layout.state_size, BLOCK) * BLOCK)
+
+
+def _from_blocks(channels: Array, layout: ScanLayout) -> Array:
+    pairs, still, _ = jnp.split(channels, [2 * layout.angles, layout.state_size], axis=-1)
+    return jnp.concatenate([pairs[..., 0::2], pairs[..., 1::2], still], axis=-1)

@@ -1,0 +1,75 @@
+"""The states between chunks, and their gradients. One program walks a row, for one head and one block of channels.
+
+One kernel gives both: keys carry x forwards, and queries carry the output's gradient backwards.
+"""
+
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jaxtyping import Array, Float
+
+from ..pallas.operands import Tables
+from . import tiles
+from .sizes import Sizes
+from .tiles import KEY, QUERY
+
+
+def chunk_states(
+    sizes: Sizes,
+    projection: Float[Array, "rows length width"],
+    tables: Tables,
+    angles: Float[Array, "rows chunks heads 64 angles"],
+    initial: Float[Array, "rows heads head_tile state"],
+) -> tuple[Float[Array, "rows chunks heads head_tile state"], Float[Array, "rows heads head_tile state"]]:
+    """Returns the state entering each chunk (in bf16), and the final one."""
+    return _walk(sizes, KEY.value, projection, projection, tables, angles, initial)  # This side reads no d_y.
+
+
+def state_gradients(
+    sizes: Sizes,
+    projection: Float[Array, "rows length width"],
+    tables: Tables,
+    angles: Float[Array, "rows chunks heads 64 angles"],
+    d_y: Float[Array, "rows length inner"],
+    d_final: Float[Array, "rows heads head_tile state"],
+) -> tuple[Float[Array, "rows chunks heads head_tile state"], Float[Array, "rows heads head_tile state"]]:
+    """Returns the gradient of the state leaving each chunk (in bf16), and of the initial one."""
+    return _walk(sizes, QUERY.value, projection, d_y, tables, angles, d_final)
+
+
+def _walk(
+    sizes: Sizes, side: int, projection: Array, d_y: Array, tables: Tables, angles: Array, first: Array
+) -> tuple[Array, Array]:
+    states, last = tiles.launch(
+        mamba3_states,
+        sizes.rows * sizes.heads * sizes.blocks,
+        read=(projection, d_y, tables.vectors, tables.biases, tables.scalars, angles, first),
+        write=[((sizes.rows, sizes.chunks, *first.shape[1:]), jnp.bfloat16), (first.shape, jnp.float32)],
+        registers=tiles.THREE_BLOCKS,
+        SIDE=side,
+        S=sizes,
+    )
+    return states, last
+
+
+@triton.jit
+def mamba3_states(
+    projection, d_y, vectors, biases, scalars, angles, first, states, last, SIDE: tl.constexpr, S: tl.constexpr
+):
+    row, rest = tiles.program(S.heads * S.blocks)
+    head, block = rest // S.blocks, rest % S.blocks
+    state = tl.load(tiles.state_block(first, row * S.heads + head, block, S))
+    for done in range(S.chunks):
+        chunk = row * S.chunks + (done if SIDE == KEY else S.chunks - 1 - done)
+        unit = chunk * S.heads + head
+        values = tiles.state_values(projection, d_y, scalars, chunk, head, SIDE, S)
+        radians = tiles.load_angles(angles, unit, block, S)
+        own = tiles.head_vectors(vectors, biases, chunk, head, block, SIDE, S)
+        kept = tiles.kept(scalars, unit)
+        if block < S.turning:
+            cos, sin = tiles.cos_sin(radians)
+            own = tiles.turn(own, cos, sin)
+        values, own = tiles.pin(values), tiles.pin(own)
+        tl.store(tiles.state_block(states, unit, block, S), state.to(tl.bfloat16))
+        state = tl.dot(tl.trans(values), own, state * kept)
+    tl.store(tiles.state_block(last, row * S.heads + head, block, S), state)
