@@ -68,6 +68,21 @@ def test_an_accumulated_step_takes_the_clipped_gradient_of_the_whole_batchs_mean
     jax.tree.map(np.testing.assert_array_equal, after.weights, before)  # The rate was zero.
 
 
+@pytest.mark.parametrize(("scale", "loss_is_finite"), [(np.nan, False), (1e25, True)])
+def test_a_step_that_is_not_finite_changes_nothing(scale, loss_is_finite):
+    compilation.enable_cache()
+    config = micro_config("", "")
+    bos = config.model.vocab_size - 1
+    step, tokens = compile_step(config, bos), random_batch(config, bos)
+    inputs = tokens, codes_and_recall(config, tokens, bos)[1], np.float32(1)
+    state, _ = step(initial_state(config), *inputs)  # So that the moments have something to lose.
+    state.weights["head"] *= scale
+    before = jax.tree.map(np.array, state)
+    after, metrics = step(state, *inputs)
+    assert (np.isfinite(metrics.loss), np.isfinite(metrics.grad_norm)) == (loss_is_finite, False)
+    jax.tree.map(np.testing.assert_array_equal, after, before)
+
+
 def test_the_base_step_lowers_for_cuda_on_the_pallas_kernels(monkeypatch):
     monkeypatch.setattr(backends, "compute_capability", lambda: (9, 0))
     config = hydra_jax.preset("base", backend="pallas")

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from hydra_jax.config import Config, OptimizerConfig
 from hydra_jax.model import Weights
@@ -26,15 +26,31 @@ def schedule(config: OptimizerConfig, step: int, steps: int) -> float:
     return min(rising, 1.0, falling)
 
 
-def make_optimizer(config: Config) -> optax.GradientTransformation:
+def apply_gradients(
+    config: Config, weights: Weights, state: optax.OptState, gradients: Weights, rate: Array, applies: Bool[Array, ""]
+) -> tuple[Weights, optax.OptState]:
+    """One update at `rate` times the peak learning rate, or, unless `applies`, the weights and state as they were.
+
+    The moments are held by a zero gradient and a decay of one. Selecting between their old and new values would make
+    XLA copy them, and a GPU would take a `cond`'s predicate to the host.
+    """
+    gradients = jax.tree.map(lambda gradient: jnp.where(applies, gradient, 0), gradients)
+    updates, after = make_optimizer(config, applies).update(gradients, state, weights)
+    # The state's scalars are Adam's step counts.
+    state = jax.tree.map(lambda new, old: new if new.ndim else jnp.where(applies, new, old), after, state)
+    return optax.tree.where(applies, optax.tree.add_scale(weights, rate, updates), weights), state
+
+
+def make_optimizer(config: Config, decays: Bool[Array, ""] | bool = True) -> optax.GradientTransformation:
     """The updates at the peak learning rate, from gradients that are already clipped."""
     options = config.optimizer
+    beta1, beta2, momentum = (jnp.where(decays, rate, 1) for rate in (options.beta1, options.beta2, options.momentum))
 
     def descend(direction: optax.GradientTransformation, rate: float, decay: float) -> optax.GradientTransformation:
         return optax.chain(direction, optax.add_decayed_weights(decay), optax.scale(-rate))
 
-    adam = optax.scale_by_adam(options.beta1, options.beta2, ADAM_EPSILON)
-    muon = optax.chain(optax.trace(options.momentum, nesterov=True), _scale_by_orthogonalizing(config.dtype))
+    adam = optax.scale_by_adam(beta1, beta2, ADAM_EPSILON)
+    muon = optax.chain(optax.trace(momentum, nesterov=True), _scale_by_orthogonalizing(config.dtype))
     rules = {
         "hidden": descend(muon if options.name == "muon" else adam, options.learning_rate, options.weight_decay),
         "head": descend(adam, options.learning_rate, options.weight_decay),

@@ -13,7 +13,7 @@ from hydra_jax.config import Config
 from hydra_jax.htm import Recall
 from hydra_jax.model import LanguageModel, Weights
 from hydra_jax.model.language_model import outline, weights_of
-from hydra_jax.training.optimizer import make_optimizer
+from hydra_jax.training.optimizer import apply_gradients, make_optimizer
 
 
 class TrainState(NamedTuple):
@@ -62,10 +62,9 @@ def trace_step(config: Config, bos: int) -> jax.stages.Traced:
 
     `tokens` is int32 [batch, length + 1]. `recalled` is the memory's `Recall` for its inputs, or None without the
     branch. `rate` is the schedule's share of the peak learning rate: as an argument, it lets one cached program serve
-    every budget.
+    every budget. If the loss or the gradient's norm is not finite, the state comes back unchanged.
     """
     graph, _ = outline(config.model, config.branch, dtype=config.dtype, backend=config.backend)
-    optimizer = make_optimizer(config)
 
     def partial_loss(
         weights: Weights, tokens: Array, recalled: Recall | None, shares: Array
@@ -94,10 +93,10 @@ def trace_step(config: Config, bos: int) -> jax.stages.Traced:
         with jax.named_scope("optimizer"):
             norm = optax.tree.norm(gradients)
             gradients = optax.tree.scale(jnp.minimum(1, config.optimizer.clip_norm / norm), gradients)
-            updates, moments = optimizer.update(gradients, state.optimizer, state.weights)
-            weights = optax.tree.add_scale(state.weights, rate, updates)
+            finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+            state = TrainState(*apply_gradients(config, *state, gradients, rate, finite))
         anomaly = None if recalled is None else jnp.sum(shares * recalled.anomaly)
-        return TrainState(weights, moments), StepMetrics(loss, norm, gate, anomaly)
+        return state, StepMetrics(loss, norm, gate, anomaly)
 
     tokens = jax.ShapeDtypeStruct((config.batch, config.length + 1), jnp.int32)
     operands = state_shapes(config), tokens, _recall_shapes(config), jax.ShapeDtypeStruct((), jnp.float32)
