@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -27,11 +27,13 @@ def launch(
     write: Sequence[jax.ShapeDtypeStruct],
     grid: tuple[int, ...],
     warps: int,
-    **constants: int,
+    registers: int | None = None,
+    **constants: Hashable,
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """Runs a kernel whose parameters are pointers to `read`, `update` and `write`, in that order, then `constants`.
 
-    There is one pipeline stage, so the compiler moves no load into an earlier iteration of a loop.
+    There is one pipeline stage, so the compiler moves no load into an earlier iteration of a loop. `registers`
+    caps those of a thread.
 
     Returns:
         The new values of `update`, and the arrays described by `write`.
@@ -41,7 +43,8 @@ def launch(
     import jax_triton
 
     refs = [jax.new_ref(array) for array in update]
+    options = {"num_warps": warps, "num_stages": 1, "maxnreg": registers, "enable_fp_fusion": True}
     written = jax_triton.triton_call(
-        *read, *refs, kernel=kernel, out_type=list(write), grid=grid, num_warps=warps, num_stages=1, **constants
+        *read, *refs, kernel=kernel, out_type=list(write), grid=grid, backend_options=options, **constants
     )
     return [jax.freeze(ref) for ref in refs], written

@@ -63,7 +63,7 @@ def test_triton_compiles_without_spills(width, k):
     harness = pytest.importorskip("triton_harness")
     from pallas_kernels.inhibition import triton
 
-    kernel = harness.compile_for(90, functools.partial(triton.top_k, k=k), np.zeros((100, width), np.int32))
+    (kernel,) = harness.compile_for(90, functools.partial(triton.top_k, k=k), np.zeros((100, width), np.int32))
     assert harness.resources(kernel)["STACK"] == 0
 
 

@@ -68,7 +68,7 @@ def test_triton_compiles_without_spills(name, capability):
     from pallas_kernels.temporal_memory import triton
 
     *operands, rule = case(name, rows=1, length=2048)
-    kernel = harness.compile_for(capability, functools.partial(triton.temporal_memory, rule=rule), *operands)
+    (kernel,) = harness.compile_for(capability, functools.partial(triton.temporal_memory, rule=rule), *operands)
     assert harness.resources(kernel)["STACK"] == 0
 
 
