@@ -65,3 +65,16 @@ def operands(projection, weights, layout):
         "Z": raw["z"].reshape(rows, length, layout.heads, -1),
     }
     return {name: operand.contiguous().detach().requires_grad_() for name, operand in named.items()}
+
+
+def busy_milliseconds(launch, launches=20):
+    """The time per launch that the GPU spends in kernels and copies, by torch's profiler."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(launches):
+            launch()
+        torch.cuda.synchronize()
+    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    if not events:
+        print("torch's profiler saw no kernels, so this time is the elapsed one", file=sys.stderr)
+        return float("inf")
+    return sum(event.time_range.elapsed_us() for event in events) / 1e3 / launches

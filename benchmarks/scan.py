@@ -3,7 +3,8 @@
     python benchmarks/scan.py --official mamba_ssm-2.3.2.post1
 
 Our times cover the whole op, from the raw projection to its gradient. The official kernels get their operands ready
-made, so the B and C norms, the activations and the copies out of the projection cost them nothing here.
+made, so the B and C norms, the activations and the copies out of the projection cost them nothing here. Nor does
+Python: their time is the lesser of the elapsed time and the sum of their kernels' times.
 """
 
 import argparse
@@ -80,7 +81,10 @@ def time_official(scan, layout, inputs):
         y = scan(**operands)
         return y, torch.autograd.grad(y, list(operands.values()), d_y.reshape(y.shape))
 
-    times = [milliseconds(launch, lambda _: torch.cuda.synchronize()) for launch in (forward, both)]
+    times = [
+        min(milliseconds(launch, lambda _: torch.cuda.synchronize()), official.busy_milliseconds(launch))
+        for launch in (forward, both)
+    ]
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     both()

@@ -32,7 +32,7 @@ from jaxtyping import Array, Float, Int
 from ..terms import KEY, QUERY
 from . import tiles
 from .operands import Tables
-from .tiles import ANGLES, CHUNK, HEAD, STATE, Ref, Sum, bf16, f32
+from .tiles import ANGLES, CHUNK, HEAD, STATE, Ref, Sum, bf16, f16, f32
 
 SIDES = KEY, QUERY
 # What is summed along each token's row of a tile. The first three pairs have one row per side.
@@ -70,10 +70,6 @@ def chunk_gradients(
     """Returns the gradients of the projection, with only the columns of z and x written, and of the tables."""
     rows, chunks, heads = tables.scalars.shape[:3]
 
-    def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> None:
-        for side in SIDES:
-            pl.when(lax.axis_index("side") == side)(functools.partial(_run_side, side, inputs, outputs, smem))
-
     (outputs,) = plgpu.kernel(
         mamba3_chunk_gradients,
         out_type=[
@@ -94,12 +90,14 @@ def chunk_gradients(
             **{name: tiles.window_buffer() for name in ("raw_z", "raw_x", "raw_d_y")},
             "angles": tiles.angle_buffer(),
             "earlier": tiles.operand_buffer(CHUNK, CHUNK, swizzle=64),
-            "torques": tiles.operand_buffer(5, CHUNK, ANGLES, swizzle=64),
+            "torques": tiles.operand_buffer(len(SIDES), 2, CHUNK, ANGLES, swizzle=64),
+            "outside": tiles.operand_buffer(CHUNK, ANGLES, swizzle=64),
+            "speed": tiles.angle_buffer(),
             "ones": tiles.operand_buffer(8, CHUNK),
-            "scalars": plgpu.SMEM((2, len(SIDES), len(tiles.SCALARS), CHUNK), f32),
+            "scalars": plgpu.SMEM((2, len(tiles.SCALARS), CHUNK), f32),
             "bias": plgpu.SMEM((len(SIDES), STATE), bf16),
             "constants_loaded": plgpu.Barrier(num_arrivals=3),
-            "loaded": plgpu.Barrier(num_arrivals=8),
+            "loaded": plgpu.Barrier(num_arrivals=6),
             "states_loaded": plgpu.Barrier(num_arrivals=len(SIDES), num_barriers=2),
             "ready": plgpu.Barrier(num_arrivals=len(SIDES)),
             "released": plgpu.Barrier(num_arrivals=len(SIDES)),
@@ -143,68 +141,87 @@ def _torque(vectors: Array, d_vectors: Array) -> Array:
     return d_imaginary * real - d_real * imaginary
 
 
-def _run_side(side: int, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref]) -> None:
-    row, chunk = lax.axis_index("row"), lax.axis_index("chunk")
+def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> None:
+    # `side` is a run-time value so that both warpgroups run one copy of the code. Two overflow the instruction cache.
+    row, chunk, side = (lax.axis_index(name) for name in ("row", "chunk", "side"))
     tables, heads = inputs.tables, inputs.tables.scalars.shape[2]
-    vectors, other_vectors = smem["vectors"].at[side], smem["vectors"].at[1 - side]
-    values, other_values = smem["values"].at[side], smem["values"].at[1 - side]
-    result_s = smem["result"].at[side]
+    is_key, is_query = side == KEY, side == QUERY
 
     def fetch(head: Array | int) -> None:
-        copies = [
-            (tables.scalars.at[row, chunk, head], smem["scalars"].at[head % 2, side]),
-            (tables.biases.at[head, side], smem["bias"].at[side]),
-        ]
-        if side == QUERY:
-            copies.append((tiles.window(inputs.projection, row, chunk, head), smem["raw_z"]))
-            copies.append((tiles.window(inputs.d_y, row, chunk, head), smem["raw_d_y"]))
-        else:
-            copies.append((tiles.window(inputs.projection, row, chunk, heads + head), smem["raw_x"]))
-            copies.append((inputs.angles.at[row, chunk, head], smem["angles"]))
-        tiles.fetch(smem["loaded"], *copies)
+        @pl.when(is_query)
+        def _() -> None:
+            tiles.fetch(
+                smem["loaded"],
+                (tiles.window(inputs.projection, row, chunk, head), smem["raw_z"]),
+                (tiles.window(inputs.d_y, row, chunk, head), smem["raw_d_y"]),
+                (tables.scalars.at[row, chunk, head], smem["scalars"].at[head % 2]),
+            )
+
+        @pl.when(is_key)
+        def _() -> None:
+            tiles.fetch(
+                smem["loaded"],
+                (tiles.window(inputs.projection, row, chunk, heads + head), smem["raw_x"]),
+                (inputs.angles.at[row, chunk, head], smem["angles"]),
+                (tables.biases.at[head], smem["bias"]),
+            )
 
     def fetch_state(head: Array | int) -> None:
-        copy = inputs.states[side].at[row, chunk, head], smem["states"].at[head % 2, side]
-        tiles.fetch(smem["states_loaded"].at[head % 2], copy)
+        for owner, source in zip(SIDES, inputs.states, strict=True):
+            copy = source.at[row, chunk, head], smem["states"].at[head % 2, owner]
+            pl.when(side == owner)(functools.partial(tiles.fetch, smem["states_loaded"].at[head % 2], copy))
 
     def step(head: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         d_turning_sum, d_still_sum, d_speed = carry
-        scalars, state = smem["scalars"].at[head % 2, side], smem["states"].at[head % 2, side]
+        scalars, states = smem["scalars"].at[head % 2], smem["states"].at[head % 2]
+        vectors, other_vectors = (tiles.pinned(smem["vectors"]).at[owner] for owner in (side, 1 - side))
+        values, other_values = (tiles.pinned(smem["values"]).at[owner] for owner in (side, 1 - side))
+        result_s = tiles.pinned(smem["result"]).at[side]
+        torques, outside_s = tiles.pinned(smem["torques"]), tiles.pinned(smem["outside"])
+        state = states.at[side]
 
-        def store_row_sum(which: int, tile: Array) -> None:
+        def store_row_sum(which: Array | int, tile: Array) -> None:
             outputs.row_sums[which, row, chunk, head] = tile.sum(axis=1)
 
-        # Each side makes its own operands, and then both read all four.
+        def torque_of(d_turning: Array) -> Array:
+            return _torque(tiles.load_wide(vectors.at[:, TURNING]), d_turning)
+
+        # Each side makes its own operands, and then both read all four. Registers are short, so the result's last
+        # factor waits in the result's buffer.
         plgpu.barrier_wait(smem["loaded"])
-        cos, sin = tiles.cos_sin(tiles.load(smem["angles"]))
-        own_vectors = tiles.head_vectors(smem["shared"].at[side], smem["bias"].at[side], cos, sin)
-        pl.when(head > 0)(lambda: plgpu.barrier_wait(smem["released"]))
-        vectors[...] = own_vectors
-        if side == QUERY:
-            half_z, d_y = tiles.load_wide(smem["raw_z"]) * 0.5, tiles.load(smem["raw_d_y"])
-            tanh = jnp.tanh(half_z)
-            silu = half_z + half_z * tanh
-            values[...] = d_y * silu.astype(bf16)
-            sigmoid = 0.5 + 0.5 * tanh
-            d_gate = d_y * (sigmoid + silu * (0.5 - 0.5 * tanh)).astype(bf16)
-        else:
-            values[...] = tiles.load(smem["raw_x"])
         plgpu.barrier_wait(smem["states_loaded"].at[head % 2])
-        if side == KEY:
+        cos, sin = tiles.cos_sin(tiles.load(tiles.pinned(smem["angles"])))
+        own_vectors = tiles.head_vectors(tiles.pinned(smem["shared"]).at[side], smem["bias"].at[side], cos, sin)
+        plgpu.barrier_wait(smem["released"])
+        vectors[...] = own_vectors
+
+        @pl.when(is_query)
+        def _() -> None:
+            half_z, d_y = tiles.load_wide(tiles.pinned(smem["raw_z"])) * 0.5, tiles.load(tiles.pinned(smem["raw_d_y"]))
+            tanh = jnp.tanh(half_z)
+            silu, sigmoid = half_z + half_z * tanh, 0.5 + 0.5 * tanh
+            values[...] = d_y * silu.astype(bf16)
+            result_s[...] = d_y * (sigmoid + silu * (0.5 - 0.5 * tanh)).astype(bf16)
+
+        @pl.when(is_key)
+        def _() -> None:
+            values[...] = tiles.load(tiles.pinned(smem["raw_x"]))
+            result_s[...] = (tiles.zeros(CHUNK, HEAD) + 1).astype(bf16)
             # The pairs that span the whole chunk, from the state entering it to the one leaving it.
-            d_leaving, entering = (tiles.load_wide(smem["states"].at[head % 2, i]) for i in SIDES)
+            d_leaving, entering = (tiles.load_wide(states.at[owner]) for owner in SIDES)
             store_row_sum(KEPT, entering * d_leaving)
-            spanning = (_torque(d_leaving, entering) * scalars[tiles.READ, CHUNK - 1]).astype(bf16)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            outside_s[...] = (_torque(d_leaving, entering) * scalars[tiles.READ, CHUNK - 1]).astype(bf16)
+
         plgpu.commit_smem()
         plgpu.barrier_arrive(smem["ready"])
         plgpu.barrier_wait(smem["ready"])
         pl.when(head + 1 < heads)(lambda: fetch(head + 1))
 
+        # The products are taken a few at a time: with more accumulators at once, the sums over heads would spill.
         scores, d_scores, weights = tiles.multiply(
             Sum([(vectors, tiles.transposed(other_vectors))]),
             Sum([(values, tiles.transposed(other_values))]),
-            meanwhile=lambda: tiles.pair_weights(scalars, in_document, transposed=side == KEY),
+            meanwhile=lambda: tiles.pair_weights(scalars, lax.optimization_barrier(in_document), transposed=is_key),
         )
         scores *= weights
         pair_gradients = scores * d_scores
@@ -212,76 +229,73 @@ def _run_side(side: int, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref])
         result, _ = tiles.multiply(
             Sum([(vectors, tiles.transposed(state))]), meanwhile=lambda: store_row_sum(PAIRS + side, pair_gradients)
         )
-        scale = tiles.per_row(scalars.at[tiles.READ if side == QUERY else tiles.WRITE], HEAD)
-        own, other = tiles.load_wide(values), tiles.load_wide(other_values)
-        store_row_sum(SCALE + side, own * result)
-        if side == KEY:
-            store_row_sum(SKIP, own * other)
-        scaled = tiles.load(values) * scale.astype(bf16)
-        result = result * scale + other * tiles.per_row(scalars.at[tiles.SKIP], HEAD)
-        result, d_turning, _ = tiles.multiply(
-            Sum([(scores, other_values)], result), Sum([(scaled, state.at[:, TURNING])])
+        scale = tiles.per_row(scalars.at[jnp.where(is_query, tiles.READ, tiles.WRITE)], HEAD)
+        store_row_sum(SCALE + side, tiles.load_wide(values) * result)
+        result = result * scale + tiles.load_wide(other_values) * tiles.per_row(scalars.at[tiles.SKIP], HEAD)
+        result, scaled = tiles.multiply(
+            Sum([(scores, other_values)], result), meanwhile=lambda: tiles.load(values) * scale.astype(bf16)
         )
-        if side == KEY:
-            outside = tiles.widen(spanning) - _torque(tiles.load_wide(vectors.at[:, TURNING]), d_turning)
-            smem["torques"][4] = outside.astype(bf16)
+        result_s[...] = tiles.load(result_s) * result.astype(bf16)
+        pl.when(is_query)(lambda: store_row_sum(SKIP, tiles.load_wide(values) * tiles.load_wide(other_values)))
+        d_turning, _ = tiles.multiply(Sum([(scaled, state.at[:, TURNING])]))
 
-        def store_result() -> None:
-            result_s[...] = result.astype(bf16) * d_gate if side == QUERY else result.astype(bf16)
+        def pairs_leaving() -> Array:
+            """These end after the chunk, so a token's angle step turns those that begin before it, not after."""
+            outside = tiles.load_wide(outside_s) - torque_of(d_turning)
+            outside_s[...] = outside.astype(bf16)
+            return outside
 
-        d_turning, _ = tiles.multiply(
-            Sum([(d_scores, other_vectors.at[:, TURNING])], d_turning), meanwhile=store_result
-        )
-
-        def finish_turning() -> tuple[Array, Array]:
-            torque = _torque(tiles.load_wide(vectors.at[:, TURNING]), d_turning)
-            if side == KEY:
-                torque += outside
-            smem["torques"][2 * side], smem["torques"][2 * side + 1] = tiles.split_precision(torque, bf16)
-            return torque, tiles.turn(d_turning, tiles.widen(cos), -tiles.widen(sin))
-
-        d_still, (torque, d_turning) = tiles.multiply(
-            Sum([(scaled, state.at[:, STILL]), (d_scores, other_vectors.at[:, STILL])]), meanwhile=finish_turning
-        )
+        outside = lax.cond(is_key, pairs_leaving, lambda: tiles.zeros(CHUNK, ANGLES))
+        d_turning, _ = tiles.multiply(Sum([(d_scores, other_vectors.at[:, TURNING])], d_turning))
+        torques[side, 0], torques[side, 1] = tiles.split_precision(torque_of(d_turning) + outside, bf16)
+        d_turning = tiles.turn(d_turning, tiles.widen(cos), -tiles.widen(sin))
+        d_turning_sum, d_turning = lax.optimization_barrier((d_turning_sum + d_turning, d_turning.astype(bf16)))
+        d_still, _ = tiles.multiply(Sum([(scaled, state.at[:, STILL]), (d_scores, other_vectors.at[:, STILL])]))
         plgpu.commit_smem()
         plgpu.barrier_arrive(smem["released"])
-        plgpu.copy_smem_to_gmem(
-            result_s, tiles.window(outputs.d_projection, row, chunk, (head if side == QUERY else heads + head))
-        )
+        block = jnp.where(is_query, head, heads + head)
+        plgpu.copy_smem_to_gmem(result_s, tiles.window(outputs.d_projection, row, chunk, block))
 
         # Sums over tokens run on the tensor cores: of d_vectors for the bias, and of the torques for the angle steps.
-        state[...] = jnp.concatenate([d_turning, d_still], axis=1).astype(bf16)
+        state[...] = jnp.concatenate([d_turning, d_still.astype(bf16)], axis=1)
+        d_still_sum = lax.optimization_barrier(d_still_sum + d_still)
         plgpu.commit_smem()
-        sums = [(tiles.transposed(smem["earlier"]), smem["torques"].at[2 * side + part]) for part in range(2)]
-        if side == KEY:
-            sums.append((smem["earlier"], smem["torques"].at[4]))
-        speed = tiles.load_direct(tables.speed.at[row, chunk])
-        d_step, d_bias, (d_turning_sum, d_still_sum) = tiles.multiply(
-            Sum(sums, torque),
-            Sum([(tiles.transposed(state), tiles.transposed(smem["ones"]))]),
-            meanwhile=lambda: (d_turning_sum + d_turning, d_still_sum + d_still),
-        )
-        outputs.d_bias[row, chunk, head, side] = d_bias.max(axis=1)
-        store_row_sum(STEP + side, d_step * speed)
-        d_speed += d_step * tiles.per_row(scalars.at[tiles.DT], ANGLES)
+
+        def sum_over_tokens(*more: tuple[Ref, Ref]) -> tuple[Array, Array]:
+            later = [(tiles.transposed(smem["earlier"]), torques.at[side, part]) for part in range(2)]
+            d_step, d_bias, _ = tiles.multiply(
+                Sum([*later, *more]), Sum([(tiles.transposed(state), tiles.transposed(smem["ones"]))])
+            )
+            return d_step, d_bias
+
+        d_step, d_bias = lax.cond(is_key, lambda: sum_over_tokens((smem["earlier"], outside_s)), sum_over_tokens)
+        d_step += tiles.load_wide(torques.at[side, 0]) + tiles.load_wide(torques.at[side, 1])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         plgpu.commit_smem()
         pl.when(head + 2 < heads)(lambda: fetch_state(head + 2))
-        return d_turning_sum, d_still_sum, d_speed
+        outputs.d_bias[row, chunk, head, side] = d_bias.max(axis=1)
+        store_row_sum(STEP + side, d_step * tiles.load(tiles.pinned(smem["speed"])).astype(f32))
+        return d_turning_sum, d_still_sum, d_speed + d_step * tiles.per_row(scalars.at[tiles.DT], ANGLES)
 
-    tiles.fetch(
-        smem["constants_loaded"], (tiles.shared_vectors(tables.vectors, row, chunk, side), smem["shared"].at[side])
-    )
+    shared = tiles.shared_vectors(tables.vectors, row, chunk, side)
+    tiles.fetch(smem["constants_loaded"], (shared, smem["shared"].at[side]))
     fetch(0)
     for head in range(min(2, heads)):
         fetch_state(head)
-    in_document = tiles.load_mask(inputs.bounds.at[row, chunk], tiles.EARLIER if side == QUERY else tiles.LATER)
-    if side == QUERY:
+    in_document = tiles.load_mask(inputs.bounds.at[row, chunk], jnp.where(is_query, tiles.EARLIER, tiles.LATER))
+
+    @pl.when(is_query)
+    def _() -> None:
         tiles.fetch(smem["constants_loaded"], (inputs.ones, smem["ones"]))
         smem["earlier"][...] = tiles.mask_matrix(in_document, bf16)
+        smem["speed"][...] = tiles.load_direct(tables.speed.at[row, chunk]).astype(f16)
+
+    plgpu.barrier_arrive(smem["released"])
     plgpu.barrier_wait(smem["constants_loaded"])
     start = tiles.zeros(CHUNK, 2 * ANGLES), tiles.zeros(CHUNK, STATE - 2 * ANGLES), tiles.zeros(CHUNK, ANGLES)
     *d_shared, outputs.d_speed[side, row, chunk] = lax.fori_loop(0, heads, step, start)
     plgpu.barrier_wait(smem["released"])
+    vectors = smem["vectors"].at[side]
     vectors[...] = jnp.concatenate(d_shared, axis=1).astype(bf16)
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(vectors, tiles.shared_vectors(outputs.d_shared, row, chunk, side))

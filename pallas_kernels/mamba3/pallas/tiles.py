@@ -31,7 +31,10 @@ TILE = plgpu.Layout.WGMMA
 
 # Pallas would put a barrier on both sides of every store. The kernels place their own: `commit_smem` is one.
 COMPILER_PARAMS = plgpu.CompilerParams(
-    approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+    approx_math=True,
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
 )
 
 
@@ -56,7 +59,7 @@ def window(array: Ref, row: Array, chunk: Array | int, block: Array | int) -> Re
     return array.at[row, pl.ds(start, CHUNK), pl.ds(block * HEAD, HEAD)]
 
 
-def shared_vectors(vectors: Ref, row: Array, chunk: Array | int, which: int) -> Ref:
+def shared_vectors(vectors: Ref, row: Array, chunk: Array | int, which: Array | int) -> Ref:
     """A chunk of the normalised B (`KEY`) or C (`QUERY`)."""
     return vectors.at[row, chunk, :, pl.ds(which * STATE, STATE)]
 
@@ -93,7 +96,7 @@ def per_column(ref: Ref) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, (CHUNK, ref.shape[0]), (1,)), TILE)
 
 
-def load_mask(bounds: Ref, which: int) -> list[Array]:
+def load_mask(bounds: Ref, which: Array | int) -> list[Array]:
     """The `EARLIER` or `LATER` bits, shifted so that `masked` tests them against constants."""
     lane = plgpu.broadcasted_iota(jnp.int32, (CHUNK, 8), 1, layout=TILE)
     return [per_row(bounds.at[which + word], 8) >> lane for word in range(2)]
@@ -109,13 +112,12 @@ def mask_matrix(mask: list[Array], dtype: DTypeLike) -> Array:
     return masked(mask, zeros(CHUNK, CHUNK) + 1).astype(dtype)
 
 
-def pair_weights(scalars: Ref, mask: list[Array], *, transposed: bool = False) -> Array:
+def pair_weights(scalars: Ref, mask: list[Array], *, transposed: Array | bool = False) -> Array:
     """What the row's token reads of the column's, apart from the product of query and key."""
-    if transposed:
-        exponent = per_column(scalars.at[ELAPSED]) - per_row(scalars.at[SOURCE], CHUNK)
-    else:
-        exponent = per_row(scalars.at[ELAPSED], CHUNK) - per_column(scalars.at[SOURCE])
-    return masked(mask, jnp.exp2(exponent))
+    sign = jnp.where(transposed, -1.0, 1.0).astype(f32)
+    rows = per_row(scalars.at[jnp.where(transposed, SOURCE, ELAPSED)], CHUNK)
+    columns = per_column(scalars.at[jnp.where(transposed, ELAPSED, SOURCE)])
+    return masked(mask, jnp.exp2(sign * rows - sign * columns))
 
 
 def widen(tile: Array) -> Array:
@@ -190,7 +192,7 @@ def multiply(*sums: Sum, meanwhile: Callable[[], Any] = lambda: None) -> tuple[A
                 accumulator[...] = start
         for accumulator, (products, _) in zip(accumulators, sums, strict=True):
             for left, right in products:
-                plgpu.wgmma(accumulator, left if isinstance(left, Array) else _pinned(left), _pinned(right))
+                plgpu.wgmma(accumulator, left if isinstance(left, Array) else pinned(left), pinned(right))
         # The barrier keeps LLVM from moving this work down past the wait.
         result = jax.tree.map(lax.optimization_barrier, meanwhile())
         return (*(accumulator[...] for accumulator in accumulators), result)
@@ -199,10 +201,10 @@ def multiply(*sums: Sum, meanwhile: Callable[[], Any] = lambda: None) -> tuple[A
     return tuple(pl.run_scoped(run, *(plgpu.WGMMAAccumulatorRef(shape, f32) for shape in shapes)))
 
 
-def _pinned(ref: Ref) -> Ref:
+def pinned(ref: Ref) -> Ref:
     """The same buffer, at an address that LLVM cannot prove constant.
 
-    Otherwise it hoists a 64-bit descriptor out of the loop for every `wgmma` instruction, and they spill.
+    Otherwise it hoists an address out of the loop for every load and a descriptor for every `wgmma`, and they spill.
     """
     return ref.at[pl.ds(lax.optimization_barrier(jnp.int32(0)) * CHUNK, ref.shape[0])]
 
