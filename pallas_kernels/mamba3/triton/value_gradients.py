@@ -1,7 +1,10 @@
 """The gradients that sum over the state's channels, for all chunks and heads in parallel.
 
-Those are the gradients of z, x and the per-token scalars. A decay's gradient is summed from one tile of pairs by rows
-and by columns, so that the pairs which it does not lie between cancel to float32 precision.
+Those are the gradients of z, x and the per-token scalars. The queries' side gives z's and the keys' side x's. Together
+they would not fit a thread's registers, so they are neighbouring programs, which share their loads in the L2 cache.
+
+A decay's gradient is summed from one tile of pairs by rows and by columns, so that the pairs which it does not lie
+between cancel to float32 precision.
 """
 
 import math

@@ -1,6 +1,7 @@
 """The gradients of B, C, their biases and the angle steps, for all chunks and blocks of channels in parallel.
 
-A program loops over the heads, so what they share is summed in registers, in a fixed order.
+A program takes the keys' or the queries' side, and loops over the heads. So what they share is summed in registers, in
+a fixed order.
 
 A token's angle step turns the pairs that it lies between: those from the entering state or an earlier key, to the
 leaving state or a query that is not earlier. Summing the torques on all queries from the token on also takes in pairs
