@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..backends import Backend, Choice, choose
 from . import pallas, states, triton, xla
+from .fields import split_fields
 from .operands import ScanLayout, ScanState, ScanWeights, check_operands
 from .terms import make_terms
 
@@ -83,9 +84,8 @@ def mamba3_scan(
     name = choose_backend(backend, layout, projection.dtype, projection.shape).name
     if starts is None:
         starts = jnp.zeros(projection.shape[:2], bool)
-    offset = layout.columns["B"].start
-    large, small = (projection, projection[..., offset:]) if name == "xla" else pallas.small_fields(projection, offset)
-    terms, weight = make_terms(small, weights, layout, starts)
+    large, vectors, rest = split_fields(projection, layout, in_place=name != "xla")
+    terms, weight = make_terms(vectors, rest, weights, layout, starts)
     ssm = None if initial_state is None else states.enter(initial_state, weight)
     if name == "pallas":
         y, ssm = pallas.attend(large, terms, starts, ssm, return_state)

@@ -48,22 +48,22 @@ class Terms(NamedTuple):
 
 
 def make_terms(
-    small: Float[Array, "rows length small"],
+    raw_vectors: Float[Array, "rows length vectors"],
+    rest: Float[Array, "rows length rest"],
     weights: ScanWeights,
     layout: ScanLayout,
     starts: Bool[Array, "rows length"],
 ) -> tuple[Terms, Float[Array, "rows heads"]]:
-    """From the projection's columns after x, the terms and the trapezoid's weight for the token before the first."""
-    offset = layout.columns["B"].start
+    """From what `split_fields` gives, the terms and the trapezoid's weight for the token before the first."""
+    offset = layout.columns["C"].stop
 
     def field(name: str) -> Array:
         span = layout.columns[name]
-        return small[..., span.start - offset : span.stop - offset].astype(jnp.float32)
+        return rest[..., span.start - offset : span.stop - offset].astype(jnp.float32)
 
     weights = jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)
-    rows, length, _ = small.shape
-    raw_vectors = small[..., : 2 * layout.state_size].reshape(rows, length, 2, -1)
-    vectors = _normalise(raw_vectors, jnp.stack([weights.B_norm, weights.C_norm]))
+    rows, length, _ = rest.shape
+    vectors = _normalise(raw_vectors.reshape(rows, length, 2, -1), jnp.stack([weights.B_norm, weights.C_norm]))
     biases = jnp.stack([weights.B_bias, weights.C_bias], axis=1)
     dt = jax.nn.softplus(field("dt") + weights.dt_bias[None, None])
     raw_rate = field("A")

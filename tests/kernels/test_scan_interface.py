@@ -100,7 +100,7 @@ def test_the_kernels_lower_for_hopper(case, width):
 
 @pytest.mark.gpu
 def test_x_and_z_are_never_copied():
-    """Apart from the kernels and the test's cotangent, all that writes a large array is one update in place."""
+    """Apart from the kernels and the test's cotangent, all that writes a large array is two updates in place."""
     rows, length, layout = 4, 1001, ScanLayout(24)
     text = traced(Case(layout, rows, length), 3432).lower().compile().as_text()
     writers = []
@@ -109,6 +109,6 @@ def test_x_and_z_are_never_copied():
         is_large = math.prod(map(int, shape.split(","))) >= rows * length * 24 * 64
         if is_large and op not in ("parameter", "get-tuple-element", "bitcast", "custom-call"):
             writers.append((shape, name))
-    (cotangent, _), (gradient, update) = sorted(writers)
-    assert (cotangent, gradient) == ("4,1001,1536", "4,1001,3432")
-    assert "dynamic_update_slice" in update
+    shapes, names = zip(*sorted(writers), strict=True)
+    assert shapes == ("4,1001,1536", "4,1001,3432", "4,1001,3432")
+    assert all("dynamic_update_slice" in name for name in names[1:])

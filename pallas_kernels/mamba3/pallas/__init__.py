@@ -1,5 +1,5 @@
 """The Mosaic GPU backend for Hopper: four kernels, joined by a hand-written derivative."""
 
-from .attend import attend, obstacle, small_fields
+from .attend import attend, obstacle
 
-__all__ = ["attend", "obstacle", "small_fields"]
+__all__ = ["attend", "obstacle"]

@@ -40,22 +40,6 @@ def obstacle(layout: ScanLayout, dtype: DTypeLike, shape: tuple[int, ...] | None
     return None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def small_fields(projection: Array, start: int) -> tuple[Array, Array]:
-    """The projection to give `attend`, and its columns from `start` on.
-
-    The gradient of the second is written into the first's, in the columns that the kernels leave unwritten. Plain
-    slicing would add two arrays of the projection's size instead.
-    """
-    return projection, projection[..., start:]
-
-
-small_fields.defvjp(
-    lambda projection, start: (small_fields(projection, start), None),
-    lambda start, _, gradients: (jax.lax.dynamic_update_slice_in_dim(gradients[0], gradients[1], start, axis=2),),
-)
-
-
 def attend(
     projection: Float[Array, "rows length width"],
     terms: Terms,
