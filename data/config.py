@@ -1,5 +1,6 @@
 """The settings that say what to read."""
 
+import os
 from dataclasses import dataclass
 
 from .errors import DataError
@@ -23,6 +24,12 @@ class DataConfig:
     """How long to keep retrying the Hub before giving up."""
 
     def __post_init__(self) -> None:
+        for name in ("data", "val_data", "tokenizer"):
+            value = getattr(self, name)
+            if isinstance(value, os.PathLike):
+                object.__setattr__(self, name, os.fspath(value))
+            elif not isinstance(value, str) and (value is not None or name == "data"):
+                raise DataError(f"{name} must be one path or name, not {value!r}.")
         if self.streams < 1:
             raise DataError(f"--streams must be at least 1, not {self.streams}.")
         if not self.outage_seconds >= 0:

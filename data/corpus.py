@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 TOKENIZER_SAMPLE_BYTES = 200_000_000
+_SPLIT_IN_NAME = re.compile(r"[._-](val|valid|validation|test)[._-][^/]*$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,13 @@ def open_corpus(config: DataConfig, identity: dict[str, Any] | None = None) -> C
         files = [file for file in listing.train if not reserved or file.location not in reserved]
         if not files:
             log.warning("--val-data is the training data itself, so validation will not measure generalisation.")
+        splits = [file.path for file in files if _SPLIT_IN_NAME.search(file.name)]
+        if 0 < len(splits) < len(files):
+            log.warning(
+                "Training on %s: only names that start with val or test are held out. "
+                "To keep such files out, rename them or give a narrower glob.",
+                _first_few(splits),
+            )
         source = Source(entry.path, tuple(files or listing.train), entry.column)
         if given:
             unused = (file for file in listing.validation if file.location not in reserved)

@@ -107,17 +107,16 @@ def sort_out(spec: str, files: list[DataFile], *, pattern: bool = False) -> List
     """Gives each file of a folder or a glob its role. A glob that asks for *.md, or only for test files, gets them."""
     listing, tests = Listing(), []
     files = [file for file in files if not re.search(r"(^|/)(\.|__MACOSX/)", file.name)]
+    runs = _run_folders(files)
     named = pattern and spec.lower().endswith(_TEXT_WHEN_NAMED)
-    data = (name for file in files if format_of(name := file.name.lower()) and not _NOTES.fullmatch(name))
-    only_json = all(name.endswith(".json") for name in data)
     for file in sorted(files, key=lambda file: file.name):
         *folders, name = file.name.lower().split("/")
-        if not named and _NOTES.fullmatch(name):
+        if file.name.startswith(runs):
+            listing.left_out[file.path] = "part of a run"
+        elif not named and _NOTES.fullmatch(name):
             listing.left_out[file.path] = "a note"
         elif not named and not format_of(name):
             listing.left_out[file.path] = "not a known type"
-        elif name.endswith(".json") and not only_json:
-            listing.left_out[file.path] = "a .json beside other data files"
         elif name.startswith("test") or "test" in folders:
             tests.append(file)
         elif name.startswith("val") or {"val", "valid", "validation"}.intersection(folders):
@@ -127,10 +126,24 @@ def sort_out(spec: str, files: list[DataFile], *, pattern: bool = False) -> List
     if pattern and not listing.train and not listing.validation:
         listing.train, tests = tests, []
     listing.left_out |= {file.path: "named test*" for file in tests}
+    for role in (listing.train, listing.validation):
+        if others := [file for file in role if not file.name.lower().endswith(".json")]:
+            listing.left_out |= {file.path: "a .json beside other data files" for file in set(role) - set(others)}
+            role[:] = others
+    listing.left_out = dict(sorted(listing.left_out.items()))
     if not listing.train and not listing.validation:
         found = "".join(f" Left out {path}: {why}." for path, why in list(listing.left_out.items())[:3])
         raise DataError(f"No data files in {spec}.{found} {SUPPORTED} To read a file that was left out, name it.")
     return listing
+
+
+def _run_folders(files: list[DataFile]) -> tuple[str, ...]:
+    """The subfolders that hold a run, as prefixes of names. Training on `.` must not read its own metrics."""
+    return tuple(
+        file.name.removesuffix("metrics.jsonl")
+        for file in files
+        if file.name.endswith("/metrics.jsonl") and Path(file.path).with_name("tokenizer.json").is_file()
+    )
 
 
 def _glob(root: Path, pattern: str) -> list[Path]:

@@ -60,13 +60,17 @@ def inspect(config: DataConfig) -> Inspection:
 
 def read_documents(config: DataConfig) -> Iterator[str]:
     """Whole documents to evaluate on, in order: the validation files of `config.data`, or all of it if it has none."""
+    return _documents(_evaluation_files(config.data, config), config.data)  # A wrong path is refused here, at once.
+
+
+def _documents(files: list[tuple[DataFile, str]], spec: str) -> Iterator[str]:
     empty = True
-    for file, column in _evaluation_files(config.data, config):
+    for file, column in files:
         for block in read_blocks(file, column):
             empty &= not block.texts
             yield from block.texts
     if empty:
-        raise DataError(f"{config.data} holds no text: it has no documents, or all are empty. Check --text-column.")
+        raise DataError(f"{spec} holds no text: it has no documents, or all are empty. Check --text-column.")
 
 
 def _evaluation_files(spec: str, config: DataConfig) -> list[tuple[DataFile, str]]:

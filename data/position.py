@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .errors import DataError, check_format
+from .tokenizer import Tokenizer
 
 FORMAT = 1
 
@@ -39,6 +40,11 @@ def progress(position: Position) -> dict[str, dict[str, float]]:
             total["tokens"] += lane["rows"] * position["run"]["length"]
             total["epochs"] += lane["epochs"]
     return totals
+
+
+def made_with(position: Position, tokenizer: Tokenizer) -> bool:
+    """Whether the batches before this position came from this tokenizer."""
+    return tokenizer.digest.startswith(position["run"]["tokenizer"])
 
 
 def check_position(position: Position, run: dict[str, Any], streams: Iterable[int]) -> None:

@@ -220,6 +220,8 @@ def _utf8(file: DataFile, stop: Event) -> Iterator[BinaryIO]:
         if codec := next((codec for magic, codec in _MAGIC.items() if head.startswith(magic)), None):
             unpacked = pa.CompressedInputStream(stream, codec)
             stream = io.BufferedReader(_Pieces(iter(lambda: unpacked.read(1 << 16), b"")))
+        elif file.compressed and not any(head):  # A failed download. Plain text under such a name is fine.
+            raise OSError("it has no gzip or zstd header")
         if encoding := _wide_encoding(stream.peek(256)[:256]):
             wide = io.TextIOWrapper(stream, encoding, "surrogatepass", newline="")
             stream = io.BufferedReader(_Pieces(iter(lambda: wide.read(1 << 16).encode(errors="surrogatepass"), b"")))
@@ -227,12 +229,17 @@ def _utf8(file: DataFile, stop: Event) -> Iterator[BinaryIO]:
 
 
 def _wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32 by its mark; without one, UTF-16 shows as a zero in nearly every other byte."""
+    """UTF-16 or UTF-32 by its mark; without one, UTF-16 shows as a zero in nearly every other byte.
+
+    Outside Latin, only its spaces give a zero, and the letters of other alphabets give a control code.
+    """
     for bom, encoding in _BOMS.items():
         if head.startswith(bom):
             return encoding
     for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if len(high) > 3 and high.count(0) > 0.7 * len(high) and low.count(0) < 0.1 * len(low):
+        controls = sum(byte < 32 for byte in high)
+        wide = controls > 0.7 * len(high) and high.count(0) > 0.05 * len(high)
+        if len(high) > 3 and wide and low.count(0) < 0.1 * len(low):
             return encoding
     return None
 

@@ -15,6 +15,7 @@ import numpy as np
 import tiktoken
 from numpy.typing import NDArray
 
+from .atomic import replacing
 from .errors import DataError, check_format
 from .files import expand
 from .pretrained import Pretrained
@@ -97,17 +98,8 @@ class Tokenizer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one JSON file. A crash leaves the old file or the new one, never a part."""
-        path = Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            with partial.open("w", encoding="ascii") as file:
-                json.dump({**self._stored, "digest": self.digest}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(path) as file:
+            file.write(json.dumps({**self._stored, "digest": self.digest}).encode())
 
     def __reduce__(self) -> tuple[type[Self], tuple[dict[str, Any]]]:
         return type(self), (self._stored,)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from hydra_jax.data.atomic import replacing
 from hydra_jax.errors import HydraError
 
 FORMAT = 1
@@ -20,18 +21,9 @@ type PathLike = str | os.PathLike[str]
 
 def write(path: PathLike, kind: str, settings: Mapping[str, Any], arrays: Mapping[str, ArrayLike]) -> None:
     """A crash leaves the old file or the new one, never a part."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
     header = json.dumps({"format": FORMAT, "kind": kind, "settings": settings})
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("wb") as file:
-            np.savez(file, allow_pickle=False, header=header, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        np.savez(file, allow_pickle=False, header=header, **arrays)
 
 
 def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from data_cases import corpus_of, documents, read, take, through_json, write
 
-from hydra_jax.data import DataConfig, DataError, inspect, open_corpus, source
+from hydra_jax.data import DataConfig, DataError, inspect, open_corpus, read_documents, source
 
 
 def size(texts):
@@ -166,3 +166,41 @@ def test_bad_blends(tmp_path, text, why):
 def test_importing_is_light():
     code = "import sys, hydra_jax.data; print({'jax', 'grain', 'huggingface_hub', 'tokenizers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).strip() == b"set()"
+
+
+@pytest.mark.parametrize("other", ["docs/LICENSE.txt", "test.txt", "val.jsonl"])
+def test_json_files_are_data_unless_their_own_set_has_another_type(tmp_path, other):
+    for name in ["train.json", other]:
+        write(tmp_path / name, [name])
+    assert inspect(DataConfig(data=str(tmp_path))).files == [str(tmp_path / "train.json")]
+
+
+def test_training_on_what_looks_like_another_split_is_announced(tmp_path, caplog):
+    for name in ["wiki.train.jsonl", "latest.jsonl", "wiki.valid.jsonl"]:
+        write(tmp_path / name, documents(30, name))
+    corpus_of(tmp_path / "wiki.valid.jsonl")
+    corpus_of(tmp_path, val_data=str(tmp_path / "wiki.valid.jsonl"))
+    assert not caplog.text
+    corpus_of(tmp_path)
+    assert f"Training on {tmp_path / 'wiki.valid.jsonl'}:" in caplog.text
+
+
+def test_settings_take_paths_and_name_anything_else():
+    paths = DataConfig(data=Path("a"), val_data=Path("b"), tokenizer=Path("c"))
+    assert paths == DataConfig(data="a", val_data="b", tokenizer="c")
+    with pytest.raises(DataError, match="data must be one path or name"):
+        DataConfig(data=["a", "b"])
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.json*"])
+def test_a_run_inside_its_data_folder_is_not_data(tmp_path, pattern):
+    for name in ["a.jsonl", "logs/metrics.jsonl", "runs/a.jsonl"]:
+        write(tmp_path / name, documents(30, name))
+    before = corpus_of(tmp_path / pattern)
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/run_format_1/run", tmp_path / "runs/first")
+    assert corpus_of(tmp_path / pattern).identity == before.identity
+
+
+def test_a_wrong_path_to_evaluate_on_is_refused_before_the_first_read(tmp_path):
+    with pytest.raises(DataError, match="No file, folder or glob match"):
+        read_documents(DataConfig(data=str(tmp_path / "missing")))

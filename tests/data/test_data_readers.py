@@ -145,3 +145,19 @@ def test_a_huge_text_file_is_refused_by_its_size(tmp_path):
         file.truncate(100 << 30)
     with pytest.raises(DataError, match="limit of 256 MiB"):
         corpus_of(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-8"])
+@pytest.mark.parametrize("line", ["привет мир, как дела\n", "مرحبا بكم في العالم\n", "a\nb\t"])
+def test_other_alphabets_need_no_byte_order_mark(tmp_path, encoding, line):
+    (tmp_path / "a.txt").write_bytes((line * 20).encode(encoding))
+    assert read(tmp_path) == [line * 20]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.txt.zst"])
+@pytest.mark.parametrize("content", [b"", bytes(500)], ids=["empty", "zeros"])
+def test_a_failed_download_is_not_read_as_text(tmp_path, name, content):
+    write(tmp_path / "b.txt", ["text"])
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=f"{name} is damaged"):
+        read(tmp_path)
