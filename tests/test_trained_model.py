@@ -1,4 +1,7 @@
 import math
+import re
+import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -6,6 +9,7 @@ import pytest
 
 import hydra_jax
 from hydra_jax import HydraError
+from hydra_jax.data import Tokenizer
 from hydra_jax.inference.evaluation import _token_losses
 
 DOCUMENTS = ["the state carries", "記憶 🙂 naïve", "<|bos|> stays text", "Привет\x00"]
@@ -121,6 +125,12 @@ def test_samples_follow_the_seed_and_the_distribution(model):
         (lambda model: model.generate("text"), "list of strings"),
         (lambda model: model.generate(["text"], temperature=-1), "temperature"),
         (lambda model: model.generate(["text"], max_tokens=-1), "max_tokens"),
+        (lambda model: model.generate(["text"], max_tokens=2.5), "max_tokens must be an integer"),
+        (lambda model: model.generate(["text"], temperature=None), "temperature must be a number"),
+        (lambda model: model.generate(["text"], seed=None), "seed must be an integer"),
+        (lambda model: model.generate([[5, 9]]), "item 0 is of type list"),
+        (lambda model: model.evaluate(["text", {"text": "a"}]), "item 1 is of type dict"),
+        (lambda model: model.evaluate("text"), "list of strings"),
         (lambda model: model.evaluate([""]), "no text"),
     ],
 )
@@ -132,3 +142,17 @@ def test_bad_input_is_named(model, call, message):
 def test_nothing_asked_gives_nothing(model):
     assert model.generate([]) == []
     assert model.generate(["text"], max_tokens=0) == [""]
+
+
+def test_another_runs_tokenizer_is_refused(finished_run, tmp_path):
+    run = shutil.copytree(finished_run[0].out, tmp_path / "run")
+    Tokenizer.train(DOCUMENTS, 288).save(run / "tokenizer.json")
+    with pytest.raises(HydraError, match="not the tokenizer that this run was trained with"):
+        hydra_jax.load(run)
+
+
+@pytest.mark.parametrize("part", ["checkpoints", "checkpoints/24"])
+def test_a_folder_inside_a_run_points_to_the_run(finished_run, part):
+    run = finished_run[0].out
+    with pytest.raises(HydraError, match=re.escape(f"Give {run},")):
+        hydra_jax.load(Path(run, part))

@@ -47,7 +47,7 @@ class TemporalMemory:
         """
         active = np.asarray(columns)
         streams, groups, width, _ = self.regions.stamps.shape
-        if active.ndim != 3:
+        if active.ndim != 3 or active.shape[::2] != (streams, groups):
             raise HydraError(f"columns must be [{streams} streams, length, {groups} groups], not {list(active.shape)}")
         if active.size and not 0 <= active.min() <= active.max() < width:
             raise HydraError(f"columns are counted within a group, from 0 to {width - 1}, not up to {active.max()}")

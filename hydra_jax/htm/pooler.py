@@ -137,12 +137,20 @@ class SpatialPooler:
         return cls(PoolerConfig(**settings), **jax.device_put(arrays))
 
     def _check(self, sdrs: Sdrs) -> None:
+        if not hasattr(sdrs, "ndim"):
+            raise HydraError(f"inputs must be a NumPy or JAX array, not a {type(sdrs).__name__}")
         if sdrs.ndim != 2 or not jnp.issubdtype(sdrs.dtype, jnp.integer):
             found = f"{sdrs.dtype}{list(sdrs.shape)}"
             raise HydraError(f"inputs must be [count, bits] indices of the bits that are on, not {found}")
-        inputs = self.permanences.shape[1]
-        if not isinstance(sdrs, jax.core.Tracer) and (highest := int(np.asarray(sdrs).max(initial=0))) >= inputs:
+        if isinstance(sdrs, jax.core.Tracer):
+            return
+        inputs, bits = self.permanences.shape[1], np.asarray(sdrs)
+        if (highest := int(bits.max(initial=0))) >= inputs:
             raise HydraError(f"bit {highest} is outside this pooler's {inputs} inputs")
+        if bits.shape[1] == inputs > 2 and highest == 1 and bits.min() == 0:
+            raise HydraError(
+                "these inputs are dense 0s and 1s: give the indices of the bits that are on, padded with -1"
+            )
 
 
 def _fair_duty(config: PoolerConfig) -> int:

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import SupportsFloat, SupportsIndex
 
 import jax
 import numpy as np
@@ -37,16 +38,14 @@ class TrainedModel:
 
     def evaluate(self, documents: Iterable[str], batch: int = 8) -> evaluation.Evaluation:
         """Scores every byte of the documents once, in `batch` rows of the training length at a time."""
-        _refuse_one_string(documents, "documents")
-        return evaluation.evaluate(self.module, self.tokenizer, documents, batch, self._length)
+        return evaluation.evaluate(self.module, self.tokenizer, _strings(documents, "documents"), batch, self._length)
 
     def generate(
         self, prompts: Sequence[str], max_tokens: int = 32, temperature: float = 0.0, *, seed: int = 0
     ) -> list[str]:
         """Continues each prompt as the start of a document, for `max_tokens` or until the model starts another."""
-        _refuse_one_string(prompts, "prompts")
         bos = self.tokenizer.bos_id
-        ids = [[bos, *self.tokenizer.encode(prompt)] for prompt in prompts]
+        ids = [[bos, *self.tokenizer.encode(prompt)] for prompt in _strings(prompts, "prompts")]
         rows = self.generate_tokens(ids, max_tokens, temperature, seed=seed)
         return [self.tokenizer.decode(itertools.takewhile(lambda token: token != bos, row)) for row in rows]
 
@@ -54,12 +53,12 @@ class TrainedModel:
         self, prompts: Sequence[Sequence[int]], max_tokens: int = 32, temperature: float = 0.0, *, seed: int = 0
     ) -> list[list[int]]:
         """Exactly `max_tokens` new ids after each prompt. No BOS is added, and a temperature of zero is greedy."""
-        if max_tokens < 0:
-            raise HydraError(f"max_tokens must be zero or more, not {max_tokens}.")
-        if not 0 <= temperature < math.inf:
-            raise HydraError(f"temperature must be zero or more, not {temperature}.")
-        if not 0 <= seed < 2**31:
-            raise HydraError(f"seed must be between 0 and {2**31 - 1}, not {seed}.")
+        if not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
+            raise HydraError(f"max_tokens must be an integer, zero or more, not {max_tokens!r}.")
+        if not isinstance(temperature, SupportsFloat) or not 0 <= temperature < math.inf:
+            raise HydraError(f"temperature must be a number, zero or more, not {temperature!r}.")
+        if not isinstance(seed, SupportsIndex) or not 0 <= seed < 2**31:
+            raise HydraError(f"seed must be an integer between 0 and {2**31 - 1}, not {seed!r}.")
         ids = [self._ids(prompt, "Each prompt", ["length"]) for prompt in prompts]
         if not ids or not max_tokens:
             return [[] for _ in ids]
@@ -80,9 +79,13 @@ class TrainedModel:
         return ids.astype(np.int32)
 
 
-def _refuse_one_string(texts: Iterable[str], name: str) -> None:
+def _strings(texts: Iterable[str], name: str) -> Iterator[str]:
     if isinstance(texts, str):
         raise HydraError(f"{name} must be a list of strings. Put the one string in a list.")
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise HydraError(f"{name} must be a list of strings, but item {index} is of type {type(text).__name__}.")
+        yield text
 
 
 _logits = jax.jit(LanguageModel.__call__, compiler_options=REPEATABLE)

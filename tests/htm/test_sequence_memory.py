@@ -43,8 +43,9 @@ def test_bad_columns_are_named():
     memory = TemporalMemory.create(groups=8, columns=4, cells=2)
     with pytest.raises(HydraError, match="from 0 to 3"):
         memory(np.full((1, 2, 8), 4))
-    with pytest.raises(HydraError, match="1 streams, length, 8 groups"):
-        memory(np.zeros((2, 8), int))
+    for shape in [(2, 8), (2, 3, 8), (1, 3, 4)]:
+        with pytest.raises(HydraError, match="1 streams, length, 8 groups"):
+            memory(np.zeros(shape, int))
     worn = TemporalMemory(memory.regions._replace(clock=np.array([2**31 - 2], np.int32)), memory.rule)
     with pytest.raises(HydraError, match="create a new one"):
         worn(np.zeros((1, 2, 8), int))

@@ -107,3 +107,11 @@ def test_bad_inputs_are_named():
         pooler.learn(random_sdrs(4), np.zeros((3, 4, 1), int))
     with pytest.raises(HydraError, match="winners must be between 1 and 32"):
         dataclasses.replace(GROUPED, winners=33)
+
+
+def test_dense_inputs_are_not_taken_for_indices():
+    pooler = SpatialPooler.create(PoolerConfig(groups=2, columns=4), inputs=16)
+    with pytest.raises(HydraError, match="dense 0s and 1s"):
+        pooler(np.eye(16, dtype=int))
+    with pytest.raises(HydraError, match="not a list"):
+        pooler([[1, 2]])
