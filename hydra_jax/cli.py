@@ -3,6 +3,9 @@
 import argparse
 import dataclasses
 import json
+import logging
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,11 +16,13 @@ import hydra_jax
 from hydra_jax import data
 from hydra_jax.config import Backend, Config, Precision, preset
 from hydra_jax.errors import HydraError
+from hydra_jax.training import interrupts
 
 if TYPE_CHECKING:
     from hydra_jax.inference.trained_model import TrainedModel
 
 PROGRAM = "hydra-jax"
+INTERRUPTED = "Interrupted. The same command resumes from the last checkpoint."
 DESCRIPTION = """Trains a Mamba-3 language model. The same command again resumes the run.
 
 The other commands, each with its own --help, are eval, generate and inspect-data."""
@@ -91,13 +96,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "inspect-data": _inspect_data,
     }
     name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "train"
+    logging.basicConfig(format="warning: %(message)s")
     try:
         if name not in commands:
             raise HydraError(f"There is no command {name!r}. Choose from {', '.join(commands)}.")
         commands[name](arguments)
     except KeyboardInterrupt:
-        advice = " The same command resumes from the last checkpoint." if name == "train" else ""
-        print(f"Interrupted.{advice}", file=sys.stderr)
+        print(INTERRUPTED if name == "train" else "Interrupted.", file=sys.stderr)
         return 130
     except Exception as error:
         if (message := _explain(error)) is None:
@@ -126,17 +131,29 @@ def _train(arguments: list[str]) -> None:
     first_pass.add_argument("--preset", default="tiny")
     defaults = preset(first_pass.parse_known_args(arguments)[0].preset)
     config = _parse(Config, "[train]", arguments, default=defaults, description=DESCRIPTION)
-    summary = dataclasses.asdict(hydra_jax.train(config))
+    with interrupts.handling(signal.SIGINT, _exit_at_once):
+        summary = dataclasses.asdict(hydra_jax.train(config))
     sample = summary.pop("sample")
     print()
     _print_fields(summary)
     print(f"\nsample:\n{sample}")
 
 
+def _exit_at_once(*_: object) -> None:
+    """Ctrl-C with nothing to save, or for the second time. An ordinary exit would wait for the threads that write."""
+    show_cursor = "\x1b[?25h" if os.isatty(2) else ""
+    try:
+        os.write(2, f"{show_cursor}\n{INTERRUPTED}\n".encode())
+    finally:
+        os._exit(130)
+
+
 def _eval(arguments: list[str]) -> None:
     flags = _parse(_Eval, "eval", arguments)
     documents = data.read_documents(data.DataConfig(data=flags.data, text_column=flags.text_column))
-    _print_fields(dataclasses.asdict(flags.load().evaluate(documents, flags.batch)), as_json=flags.json)
+    model = flags.load()
+    print(f"Scoring the val* files of {flags.data}, or if it has none all of it, trained on or not.", file=sys.stderr)
+    _print_fields(dataclasses.asdict(model.evaluate(documents, flags.batch)), as_json=flags.json)
 
 
 def _generate(arguments: list[str]) -> None:
@@ -151,6 +168,11 @@ def _inspect_data(arguments: list[str]) -> None:
 
 
 def _parse[T](flags: type[T], command: str, arguments: list[str], **options: Any) -> T:
+    for name, first, second in zip(arguments, arguments[1:], arguments[2:], strict=False):
+        if name in ("--data", "--val-data") and not first.startswith("-") and not second.startswith("-"):
+            raise HydraError(
+                f"{name} takes one source, not {first}, {second}, ... Put a glob in quotes: 'texts/*.txt'."
+            )
     style = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
     parsed: T = tyro.cli(flags, prog=f"{PROGRAM} {command}", args=arguments, config=style, **options)
     return parsed

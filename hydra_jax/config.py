@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -89,6 +90,8 @@ class Config(DataConfig):
     """The preset that supplies every other default: tiny suits a CPU, and base an H200."""
     out: str | None = None
     """The run's folder. By default runs/<preset>-<data>."""
+    init_from: str | None = None
+    """Start from the weights of this run, or of one of its checkpoints/<step>, with its model shape and tokenizer."""
     seed: int = 0
     """Seeds the weights and the order of the data."""
 
@@ -129,7 +132,13 @@ class Config(DataConfig):
     checkpoint_every: int = 500
     """Steps between checkpoints. There is always one at the end."""
     keep_checkpoints: int = 3
-    """How many of the newest checkpoints to keep."""
+    """How many of the newest checkpoints to keep. The one with the best validation score stays too."""
+    max_skips: int = 5
+    """A step whose loss or gradient is not finite is skipped. This many in a row stop the run."""
+    profile_from: int | None = None
+    """Profile from this step on, into the run's profile/ folder."""
+    profile_steps: int = 5
+    """How many steps --profile-from covers."""
 
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
@@ -137,12 +146,19 @@ class Config(DataConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in ("out", "init_from"):
+            if (path := getattr(self, name)) is not None:
+                object.__setattr__(self, name, os.fspath(path))
+        if self.init_from is not None and self.tokenizer is not None:
+            raise HydraError("--init-from brings that run's tokenizer, so leave out --tokenizer")
+        if self.profile_from is not None:
+            _check_positive(self, "", "profile_from")
         budgets = [name for name in ("steps", "tokens", "seconds") if getattr(self, name) is not None]
         if len(budgets) > 1:
             raise HydraError(f"{' and '.join(map(flag, budgets))} each set the budget: give only one")
         _check_positive(self, "", *budgets, "tokens_per_parameter", "length", "batch", "micro_batch", "loss_chunk")
         _check_positive(self, "", "log_every", "val_every", "val_batch", "val_bytes")
-        _check_positive(self, "", "checkpoint_every", "keep_checkpoints")
+        _check_positive(self, "", "checkpoint_every", "keep_checkpoints", "max_skips", "profile_steps")
         _check(self, "", "seed", 0 <= self.seed < 2**31, f"between 0 and {2**31 - 1}")
 
     @property

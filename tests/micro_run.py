@@ -49,6 +49,11 @@ def as_flags(config):
     return list(flags(dataclasses.asdict(config), ""))
 
 
+def saved_steps(config):
+    """It fails on anything else in the checkpoints' folder, such as a part of one."""
+    return sorted(int(path.name) for path in Path(config.out, "checkpoints").iterdir())
+
+
 def read_metrics(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 

@@ -10,6 +10,7 @@ from micro_run import micro_config
 from hydra_jax import htm
 from hydra_jax.data import Batches, make_tokenizer, open_corpus
 from hydra_jax.training import hardware, monitor, synthetic
+from hydra_jax.training.checkpoint_folder import Tally
 from hydra_jax.training.display import Display
 from hydra_jax.training.feed import Wait, feed
 from hydra_jax.training.metrics import MetricsFile, figures
@@ -39,7 +40,7 @@ def test_only_reading_that_outlasts_the_running_step_counts(tmp_path, monkeypatc
     monkeypatch.setattr(monitor, "time", types.SimpleNamespace(perf_counter=lambda: now))
     monkeypatch.setattr(hardware, "peak_flops", lambda device: 1e12)
     file = MetricsFile(tmp_path / "metrics.jsonl", 0)
-    watcher = monitor.Monitor(Record(CONFIG, 4, {}, None), file, Display(), 0.0)
+    watcher = monitor.Monitor(Record(CONFIG, 4, {}, None), file, Display(), 0.0, Tally())
     # Each step takes 1 s. Reading is hidden, then ends 3 s after the step before, then is not what held things up.
     ends_and_waits = [(1, Wait()), (2, Wait(0.9, 0.95)), (6, Wait(3.9, 5)), (8, Wait(0.5, 7))]
     for step, (end, wait) in enumerate(ends_and_waits, 1):

@@ -11,18 +11,18 @@ from micro_run import read_metrics
 
 import hydra_jax
 from hydra_jax import HydraError
-from hydra_jax.training.run_folder import read_record
+from hydra_jax.training.run_folder import FORMAT, read_record
 
-FIXTURE = Path(__file__).parent / "fixtures" / "run_format_1"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "copy"))
+@pytest.fixture(params=range(1, FORMAT + 1))
+def run(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / f"run_format_{request.param}", tmp_path / "copy"))
     return Path("run")
 
 
-def test_format_1_loads_from_its_weights_and_codes_alone(run):
+def test_each_format_loads_from_its_weights_and_codes_alone(run):
     for unneeded in (Path("text"), run / "checkpoints/24/optimizer", run / "checkpoints/24/pooler"):
         shutil.rmtree(unneeded)
     (run / "retina.npz").unlink()
@@ -31,7 +31,7 @@ def test_format_1_loads_from_its_weights_and_codes_alone(run):
     np.testing.assert_allclose(model.logits(expected["tokens"]), expected["logits"], atol=1e-4)
 
 
-def test_format_1_resumes(run):
+def test_each_format_resumes(run):
     before = read_metrics(run)
     summary = hydra_jax.train(dataclasses.replace(read_record(run).config, steps=30))
     assert read_metrics(run)[: len(before)] == before
@@ -49,7 +49,9 @@ def test_a_newer_format_is_refused_by_name(run):
 def test_a_damaged_checkpoint_is_named(run):
     for path in (run / "checkpoints/24/weights").rglob("d/*"):
         path.write_bytes(path.read_bytes()[:10])
-    with pytest.raises(HydraError, match="Cannot read the checkpoint run/checkpoints/24"):
+    with pytest.raises(
+        HydraError, match=r"Cannot read the checkpoint run/checkpoints/24|run/checkpoints/24 is damaged"
+    ):
         hydra_jax.load(run)
 
 

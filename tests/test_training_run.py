@@ -2,15 +2,12 @@ import dataclasses
 import json
 import math
 import shutil
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from micro_run import as_flags, exact_metrics, micro_config, read_metrics
+from micro_run import exact_metrics, micro_config, read_metrics, saved_steps
 
 import hydra_jax
 from hydra_jax import HydraError
@@ -24,10 +21,6 @@ from hydra_jax.training.hardware import parameter_count
 def copied_run(finished_run, tmp_path):
     config, _ = finished_run
     return dataclasses.replace(config, out=str(shutil.copytree(config.out, tmp_path / "copy")))
-
-
-def saved_steps(config):
-    return sorted(int(path.name) for path in Path(config.out, "checkpoints").iterdir())
 
 
 def assert_same_end(*configs):
@@ -57,24 +50,6 @@ def test_a_run_learns_and_leaves_its_files(finished_run):
     assert json.loads(Path(config.out, "summary.json").read_text()) == dataclasses.asdict(summary)
     assert Path(config.out, "loss.png").read_bytes().startswith(b"\x89PNG")
     assert saved_steps(config) == [15, 20, 24]
-
-
-def test_a_killed_run_resumes_to_the_same_bits(finished_run, tmp_path):
-    unbroken, _ = finished_run
-    config = dataclasses.replace(unbroken, out=str(tmp_path / "run"))
-    command = [sys.executable, Path(__file__).parents[1] / "run.py", *as_flags(config)]
-    with subprocess.Popen(command) as process:
-        while checkpoints.newest_step(Path(config.out)) is None and process.poll() is None:
-            time.sleep(0.001)
-        process.kill()
-    assert checkpoints.newest_step(Path(config.out)) < 24
-    with Path(config.out, "metrics.jsonl").open("a") as file:
-        file.write('{"step": 23, "loss": 0.0}\n{"step": 24, "lo')
-
-    hydra_jax.train(config)
-
-    assert exact_metrics(config.out) == exact_metrics(unbroken.out)
-    assert_same_end(config, unbroken)
 
 
 def test_outages_inside_and_at_the_edges_of_spans_and_periods_lose_no_step(finished_run, tmp_path, monkeypatch):
@@ -142,13 +117,6 @@ def test_a_run_with_no_checkpoint_starts_over_with_a_new_retina(copied_run):
     retina = dataclasses.replace(copied_run.htm.retina, seed=1)
     hydra_jax.train(dataclasses.replace(copied_run, steps=1, htm=dataclasses.replace(copied_run.htm, retina=retina)))
     assert Retina.load(Path(copied_run.out, "retina.npz")).config == retina
-
-
-def test_a_diverged_step_reaches_no_checkpoint(copied_run, monkeypatch):
-    monkeypatch.setattr(loop, "schedule", lambda options, step, steps: math.inf if step == 29 else 1.0)
-    with pytest.raises(HydraError, match="diverged at step 30"):
-        hydra_jax.train(dataclasses.replace(copied_run, steps=40))
-    assert saved_steps(copied_run) == [20, 24, 25]
 
 
 def test_a_finished_run_is_summarised_again_and_not_retrained(finished_run, copied_run):

@@ -1,13 +1,16 @@
 """metrics.jsonl, and the summary that follows from it."""
 
+import contextlib
 import dataclasses
 import json
+import math
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hydra_jax.training.run_folder import write_file
+from hydra_jax.training.run_folder import to_json, write_file
 
 type Line = dict[str, Any]
 
@@ -18,14 +21,22 @@ class MetricsFile:
     def __init__(self, path: Path, last_step: int) -> None:
         """Opens the file, dropping what was logged after `last_step`: those steps are about to run again."""
         self._path = path
-        whole_lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        self.lines: list[Line] = [line for line in map(json.loads, whole_lines) if line["step"] <= last_step]
-        write_file(path, b"".join(map(_encode, self.lines)))
+        self.lines: list[Line] = []
+        for text in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # A power cut can garble the last lines.
+                if (line := json.loads(text))["step"] <= last_step:
+                    self.lines.append({key: math.nan if value is None else value for key, value in line.items()})
+        write_file(path, b"".join(map(to_json, self.lines)))
 
     def append(self, line: Line) -> None:
         self.lines.append(line)
         with self._path.open("ab") as file:
-            file.write(_encode(line))
+            file.write(to_json(line))
+
+    def sync(self) -> None:
+        """Waits for the disk, so that no checkpoint outlives the lines before it."""
+        with self._path.open("ab") as file:
+            os.fsync(file.fileno())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,6 +48,8 @@ class Summary:
     backend: str
     parameters: int
     steps: int
+    skipped: int
+    best_step: int | None
     tokens: int
     loss: float
     val_bpb: float
@@ -56,7 +69,8 @@ def series(lines: list[Line], key: str) -> tuple[list[int], list[float]]:
 
 def figures(lines: list[Line]) -> dict[str, Any]:
     """The summary's measured fields. Each line counts by its duration: a median would hide rare, long steps."""
-    last = {key: series(lines, key)[1][-1] for key in ("tokens", "loss", "val_bpb", "seconds_to_first_step")}
+    last = {key: series(lines, key)[1][-1] for key in ("tokens", "val_bpb", "seconds_to_first_step")}
+    last["loss"] = next(filter(math.isfinite, reversed(series(lines, "loss")[1])), math.nan)
     timed = [line for line in lines if "tokens_per_s" in line]
     seconds = np.diff([0, *series(timed, "tokens")[1]]) / series(timed, "tokens_per_s")[1]
     # The first line of each start includes loading the kernels, which is no part of the speed.
@@ -65,7 +79,3 @@ def figures(lines: list[Line]) -> dict[str, Any]:
     weights = {"tokens_per_s": speed, "mfu": speed, "data_wait": seconds}
     means = {key: float(np.average(series(timed, key)[1], weights=weight)) for key, weight in weights.items()}
     return {**last, **means, "peak_memory_gib": max(series(lines, "peak_memory_gib")[1])}
-
-
-def _encode(line: Line) -> bytes:
-    return json.dumps(line).encode() + b"\n"

@@ -10,6 +10,7 @@ import jax
 from hydra_jax.errors import HydraError
 from hydra_jax.inference.evaluation import Evaluation, perplexity
 from hydra_jax.training import hardware
+from hydra_jax.training.checkpoint_folder import Tally
 from hydra_jax.training.display import Display
 from hydra_jax.training.feed import Wait
 from hydra_jax.training.metrics import Line, MetricsFile
@@ -25,10 +26,18 @@ class Launched(NamedTuple):
     wait: Wait
 
 
+def diverged(step: int, sign: str) -> HydraError:
+    return HydraError(
+        f"Training diverged at step {step}: {sign}. The checkpoints so far are unharmed. Start a new run with a lower "
+        "--optimizer.learning-rate, from scratch or with --init-from one of them."
+    )
+
+
 class Monitor:
     """Checks, times and logs steps. It reads each one after the next is launched, so the device always has work."""
 
-    def __init__(self, record: Record, file: MetricsFile, display: Display, began: float) -> None:
+    def __init__(self, record: Record, file: MetricsFile, display: Display, began: float, tally: Tally) -> None:
+        self.tally = tally
         self._config, self._last_step = record.config, record.steps
         self._file, self._display = file, display
         self._device = jax.local_devices()[0]
@@ -51,18 +60,17 @@ class Monitor:
         self._running = launched, ended
 
     def wait(self) -> None:
-        """Waits for the step in flight. Raises if it was not finite, so call this before saving."""
+        """Waits for the step in flight. Call this before saving: it updates the tally, and raises on divergence."""
         if self._running is None:
             return
         ((step, _, rate, wait), ended), self._running = self._running, None
         metrics, now = ended.result()
         values = {name: float(value) for name, value in metrics.items() if value is not None}
         loss, grad_norm = values["loss"], values["grad_norm"]
-        if not math.isfinite(loss + grad_norm):
-            raise HydraError(
-                f"Training diverged at step {step}: the loss is {loss} and the gradient norm {grad_norm}. That step "
-                "is in no checkpoint. Try a lower --optimizer.learning-rate."
-            )
+        skips = not math.isfinite(loss + grad_norm)  # As the step itself decided.
+        self.tally = Tally(self.tally.skipped + skips, self.tally.skipped_in_a_row + 1 if skips else 0)
+        if skips:
+            self._display.note(f"step {step}: skipped, since the loss is {loss} and the gradient norm {grad_norm}")
         self._steps += 1
         self._seconds += now - self._clock
         # The device waited only for the part of the reading that outlasted the step before.
@@ -70,11 +78,14 @@ class Monitor:
         self._clock = now
         if self._began is not None:
             self._start_up, self._began = {"seconds_to_first_step": now - self._began}, None
-        if step % self._config.log_every == 0 or step in (1, self._last_step):
-            line = {"step": step, "loss": loss, "ppl": perplexity(loss), **values}
+        if skips or step % self._config.log_every == 0 or step in (1, self._last_step):
+            line = {"step": step, "loss": loss, "ppl": perplexity(loss), **values, "skipped": self.tally.skipped}
             self._log(line | {"learning_rate": rate * self._config.optimizer.learning_rate})
+        if self.tally.skipped_in_a_row >= self._config.max_skips:
+            raise diverged(step, f"{self.tally.skipped_in_a_row} steps in a row were skipped (--max-skips)")
 
     def validated(self, step: int, result: Evaluation) -> None:
+        self.tally = self.tally._replace(val_bpb=result.bpb)
         line = {"step": step, "val_bpb": result.bpb, "val_loss": result.loss, "val_ppl": result.ppl}
         self._file.append(line)
         self._display.validation(line)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import fcntl
 import json
 import os
@@ -10,10 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from hydra_jax.config import Config, differences, flag, from_dict
+from hydra_jax.config import Config, differences, flag, from_dict, preset
+from hydra_jax.data.atomic import replacing
 from hydra_jax.errors import HydraError
 
-FORMAT = 1
+FORMAT = 2
 RECORD = "config.json"
 TOKENIZER = "tokenizer.json"
 RETINA = "retina.npz"
@@ -21,11 +23,13 @@ METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 PLOT = "loss.png"
 CHECKPOINTS = "checkpoints"
+PROFILE = "profile"
 
 BUDGET = frozenset({"steps", "tokens", "seconds", "tokens_per_parameter"})
 # A resume may change these. The data may move, since it is checked by its content.
 CHANGEABLE = BUDGET | {"out", "data", "val_data", "outage_seconds", "micro_batch", "loss_chunk", "backend", "autotune"}
 CHANGEABLE |= {"log_every", "val_every", "val_batch", "checkpoint_every", "keep_checkpoints", "htm.regions"}
+CHANGEABLE |= {"max_skips", "profile_from", "profile_steps"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,23 +50,32 @@ class Record:
     @classmethod
     def from_json(cls, stored: Any, origin: Path) -> Self:
         try:
-            if stored["format"] <= FORMAT:
-                return cls(from_dict(stored["config"]), stored["steps"], stored["data"], stored["retina"])
+            check_format(stored["format"], origin)
+            return cls(from_dict(stored["config"]), stored["steps"], stored["data"], stored["retina"])
         except (KeyError, TypeError) as error:
             raise HydraError(
                 f"{origin} is not the record of a run of this release ({error}). Check the path, or upgrade hydra-jax."
             ) from error
+
+
+def check_format(version: int, origin: Path) -> None:
+    if version > FORMAT:
         raise HydraError(
-            f"{origin} has format version {stored['format']}, and this release reads up to {FORMAT}. Upgrade hydra-jax."
+            f"{origin} has format version {version}, and this release reads up to {FORMAT}. Upgrade hydra-jax."
         )
 
 
 def path_of(config: Config) -> Path:
-    """`config.out`, or else a folder under runs/ named for the preset and the data."""
+    """`config.out`, or else a folder under runs/ named for the preset, the data and any run that it starts from."""
     if config.out is not None:
         return Path(config.out).expanduser()
-    names = (re.sub(r"[^\w.]+", "-", part).strip("-.") for part in Path(config.data).parts if "*" not in part)
-    return Path("runs", f"{config.preset}-{next((name for name in reversed(list(names)) if name), 'data')}")
+    origin = "" if config.init_from is None else f"-from-{_last_name(config.init_from) or 'run'}"
+    return Path("runs", f"{config.preset}-{_last_name(config.data) or 'data'}{origin}")
+
+
+def _last_name(path: str) -> str | None:
+    names = (re.sub(r"[^\w.]+", "-", part).strip("-.") for part in reversed(Path(path).parts) if "*" not in part)
+    return next(filter(None, names), None)
 
 
 @contextlib.contextmanager
@@ -86,11 +99,22 @@ def claim(folder: Path) -> Iterator[None]:
             raise HydraError(f"{folder} holds files but no run. Give --out a new or empty folder.")
         try:
             yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise cannot_write(folder, os.strerror(error.errno)) from error
         finally:
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()
     finally:
         os.close(descriptor)
+
+
+def cannot_write(path: Path, cause: str) -> HydraError:
+    return HydraError(
+        f"Cannot write to {path}: {cause}. Earlier checkpoints are whole. Make sure that the disk has room, and the "
+        "same command resumes from the newest."
+    )
 
 
 def read_record(folder: Path) -> Record:
@@ -112,15 +136,26 @@ def check_resumable(old: Config, new: Config, folder: Path) -> None:
         raise HydraError(f"{folder} holds a run with other settings: {changes}. Undo that, or give another --out.")
 
 
+def inherit(source: Config, config: Config, folder: Path) -> Config:
+    """`config` with the model and the memory of `source`, the run in `folder`. It must not have asked for others."""
+    memory = dataclasses.replace(source.htm, regions=config.htm.regions)
+    inherited = dataclasses.replace(config, model=source.model, htm=memory, no_htm=source.no_htm)
+    chosen = differences(preset(config.preset), config)
+    if clashes := {name: values for name, values in differences(inherited, config).items() if name in chosen}:
+        changes = "; ".join(f"{flag(name)} is {there} there, not {here}" for name, (there, here) in clashes.items())
+        raise HydraError(f"The weights in {folder} belong to another model: {changes}. Leave those flags out.")
+    return inherited
+
+
 def write_json(path: Path, value: object) -> None:
-    write_file(path, json.dumps(value, indent=2).encode() + b"\n")
+    write_file(path, to_json(value, indent=2))
+
+
+def to_json(value: object, indent: int | None = None) -> bytes:
+    """Strict JSON and a newline. A number that is not finite becomes null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent).encode() + b"\n"
 
 
 def write_file(path: Path, content: bytes) -> None:
-    """Writes so that a crash leaves the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
+    with replacing(path) as file:
         file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)

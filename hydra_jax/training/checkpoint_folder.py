@@ -1,0 +1,173 @@
+"""The checkpoints/ folder: which of them are whole, how one becomes visible, and which are kept.
+
+A checkpoint is written under a hidden name, and gets its step as its name once it is checksummed and on the disk. It
+goes back to a hidden name to be deleted. So a crash never leaves a part of one under a step's name.
+"""
+
+import errno
+import hashlib
+import itertools
+import json
+import logging
+import math
+import os
+import shutil
+import time
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from hydra_jax.errors import HydraError
+from hydra_jax.training.run_folder import CHECKPOINTS, check_format, read_record
+
+log = logging.getLogger(__name__)
+
+CHECKSUMS = "checksums.json"
+TALLY = "tally.json"
+PARTIAL = ".partial-"
+
+
+class Tally(NamedTuple):
+    """What the host knows of a run at one step."""
+
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    val_bpb: float | None = None
+    """None unless this very step was validated."""
+
+
+def path_of(folder: Path, step: int) -> Path:
+    return folder / CHECKPOINTS / str(step)
+
+
+def steps_in(folder: Path) -> list[int]:
+    """The steps of a run's checkpoints, oldest first."""
+    return sorted(int(path.name) for path in (folder / CHECKPOINTS).glob("*") if path.name.isdecimal())
+
+
+def newest_whole(folder: Path, unneeded: Collection[str] = ()) -> int | None:
+    """The newest checkpoint that is whole but for the `unneeded` items, or None if the run has saved none yet."""
+    damaged: list[str] = []
+    for step in reversed(steps_in(folder)):
+        if (fault := _fault(path_of(folder, step), unneeded)) is None:
+            if damaged:
+                log.warning("%s. Using the checkpoint of step %d.", "; ".join(damaged), step)
+            return step
+        damaged.append(fault)
+    if damaged:
+        raise HydraError(
+            f"The run has no whole checkpoint: {'; '.join(damaged)}. Restore one from a copy, or move "
+            f"{folder / CHECKPOINTS} away to train from the start."
+        )
+    return None
+
+
+def locate(path: Path, unneeded: Collection[str] = ()) -> tuple[Path, int]:
+    """The run and the step that `path` means: a run's folder for its newest whole checkpoint, or checkpoints/<step>."""
+    if path.name.isdecimal() and path.parent.name == CHECKPOINTS:
+        folder = path.parent.parent
+        if not path.exists():
+            raise HydraError(f"There is no checkpoint {path}. That run has the steps {steps_in(folder)}.")
+        if fault := _fault(path, unneeded):
+            raise HydraError(f"Cannot go on: {fault}. Give another checkpoint.")
+        return folder, int(path.name)
+    if (step := newest_whole(path, unneeded)) is None:
+        read_record(path)  # Says so if this is no run at all.
+        raise HydraError(f"The run in {path} has no checkpoint yet. Let it train until it saves one.")
+    return path, step
+
+
+def set_aside_after(folder: Path, last: int) -> list[Path]:
+    """Renames the checkpoints after step `last`, so that they are neither used nor deleted."""
+    moved = []
+    for path in (path_of(folder, step) for step in steps_in(folder) if step > last):
+        names = (path.with_name(f"{path.name}.damaged-{number}") for number in itertools.count(1))
+        moved.append(path.rename(next(name for name in names if not name.exists())))
+    return moved
+
+
+def read_tally(folder: Path, step: int) -> Tally:
+    try:
+        return Tally(**json.loads((path_of(folder, step) / TALLY).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):  # Format 1 has none, and an old checkpoint may be damaged.
+        return Tally()
+
+
+def best_step(folder: Path) -> int | None:
+    """Of the checkpoints whose step was validated, the one with the fewest bits per byte."""
+    scores = {step: read_tally(folder, step).val_bpb for step in steps_in(folder)}
+    ranked = [(score, step) for step, score in scores.items() if score is not None and math.isfinite(score)]
+    return min(ranked)[1] if ranked else None
+
+
+def partial_path(folder: Path, step: int) -> Path:
+    """A new hidden name. It is never used twice, since the threads of a failed save may still be writing."""
+    return folder / CHECKPOINTS / f"{PARTIAL}{step}-{time.time_ns()}"
+
+
+def seal(partial: Path, tally: Tally) -> None:
+    """Adds the tally and the checksums, and waits until the disk has everything."""
+    (partial / TALLY).write_text(json.dumps(tally._asdict()))
+    names = sorted(str(path.relative_to(partial)) for path in partial.rglob("*") if path.is_file())
+    with ThreadPoolExecutor(4) as pool:
+        checksums = dict(zip(names, pool.map(_checksum, (partial / name for name in names)), strict=True))
+        (partial / CHECKSUMS).write_text(json.dumps(checksums, indent=0))
+        list(pool.map(_sync, [*partial.rglob("*"), partial]))
+
+
+def publish(partial: Path, folder: Path, step: int, keep: int) -> None:
+    """Gives a sealed checkpoint its name, and only then deletes all but the `keep` newest and the best."""
+    partial.rename(path_of(folder, step))
+    _sync(folder / CHECKPOINTS)
+    for old in set(steps_in(folder)[:-keep]) - {best_step(folder)}:
+        path_of(folder, old).rename(partial_path(folder, old))
+    clear_partials(folder)
+
+
+def clear_partials(folder: Path) -> None:
+    for path in (folder / CHECKPOINTS).glob(f"{PARTIAL}*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _fault(path: Path, unneeded: Collection[str]) -> str | None:
+    """What is wrong with a checkpoint, if anything. A newer format raises, since it is not damage."""
+    try:
+        version = int(json.loads((path / "record" / "data.json").read_bytes())["format"])
+    except (OSError, ValueError, KeyError, TypeError):
+        version = 0  # The checksums will name the file.
+    check_format(version, path)
+    if version == 1 and not (path / CHECKSUMS).exists():
+        return None
+    name = CHECKSUMS
+    try:
+        stored = dict(json.loads((path / name).read_bytes()))
+        names = [name for name in stored if name.partition("/")[0] not in unneeded]
+        with ThreadPoolExecutor(8) as pool:
+            found = pool.map(_checksum, (path / name for name in names))
+            for name in names:
+                if next(found) != stored[name]:
+                    return f"{path} is damaged ({name} has changed)"
+    except (ValueError, TypeError):
+        return f"{path} is damaged ({name} has changed)"
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO):
+            raise  # A lack of permission, say, is no reason to give up a checkpoint.
+        return f"{path} is damaged ({name}: {error.strerror})"
+    return None
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,36 @@
+"""A profile of a window of steps."""
+
+import contextlib
+from pathlib import Path
+
+import jax
+
+from hydra_jax.config import Config
+from hydra_jax.training.display import Display
+from hydra_jax.training.monitor import Monitor
+
+
+class Profiler(contextlib.ExitStack):
+    """Traces the steps that the config names. Leaving it ends a trace that the run did not outlast."""
+
+    def __init__(self, config: Config, folder: Path, monitor: Monitor, display: Display) -> None:
+        super().__init__()
+        first = config.profile_from
+        self._window = range(0) if first is None else range(first, first + config.profile_steps)
+        self._folder, self._monitor, self._display = folder, monitor, display
+        self._is_tracing = False
+
+    def before(self, step: int) -> None:
+        """Starts or ends the trace with the device idle, so that it holds whole steps."""
+        if (step in self._window) == self._is_tracing:
+            return
+        self._monitor.wait()
+        self._is_tracing = not self._is_tracing
+        if self._is_tracing:
+            options = jax.profiler.ProfileOptions()
+            options.python_tracer_level = 0  # Tracing every Python call would slow the host enough to stall a GPU.
+            self.callback(self._display.note, f"The profile from step {step:,} on is in {self._folder}.")
+            self.enter_context(jax.profiler.trace(self._folder, create_perfetto_trace=True, profiler_options=options))
+        else:
+            self.close()
+        self._monitor.start_clock()

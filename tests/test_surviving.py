@@ -1,0 +1,301 @@
+"""Signals, kills, damage, a full disk and steps that are not finite. The unbroken run is the yardstick."""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from micro_run import WORDS, as_flags, exact_metrics, read_metrics, saved_steps
+
+import hydra_jax
+from hydra_jax import HydraError
+from hydra_jax.data import Batches
+from hydra_jax.training import checkpoint_folder, checkpoints, loop, run_folder
+from hydra_jax.training.checkpoint_folder import Tally
+from hydra_jax.training.metrics import MetricsFile
+
+ROOT = Path(__file__).parents[1]
+# Runs the command line, and kills it at the given call of the given function.
+DOOMED = """
+import itertools, os, pkgutil, signal, sys
+from hydra_jax.cli import main
+place, name, fatal, *flags = sys.argv[1:]
+owner, calls = pkgutil.resolve_name(place), itertools.count(1)
+real = getattr(owner, name)
+die = lambda: os.kill(os.getpid(), signal.SIGKILL)
+setattr(owner, name, lambda *a, **k: die() if next(calls) == int(fatal) else real(*a, **k))
+main(flags)
+"""
+
+
+@pytest.fixture(scope="module")
+def compiled_step(finished_run):
+    config, _ = finished_run
+    return loop.compile_step(config, config.model.vocab_size - 1)
+
+
+@pytest.fixture
+def unbroken(finished_run, compiled_step, monkeypatch):
+    """The finished run's config. The runs of the test skip tracing their step, which is that run's."""
+    monkeypatch.setattr(loop, "compile_step", lambda config, bos: compiled_step)
+    return finished_run[0]
+
+
+@pytest.fixture
+def fresh(unbroken, tmp_path):
+    return dataclasses.replace(unbroken, out=tmp_path / "run")
+
+
+@pytest.fixture
+def copied(unbroken, fresh):
+    shutil.copytree(unbroken.out, fresh.out)
+    return fresh
+
+
+def assert_same_run(config, unbroken):
+    assert exact_metrics(config.out) == exact_metrics(unbroken.out)
+    states = [checkpoints.load_state(Path(run.out), 24, run) for run in (config, unbroken)]
+    jax.tree.map(np.testing.assert_array_equal, *states)
+
+
+def before_steps(monkeypatch, actions):
+    def schedule(options, step, steps, real=loop.schedule):
+        actions.pop(step, lambda: None)()
+        return real(options, step, steps)
+
+    monkeypatch.setattr(loop, "schedule", schedule)
+
+
+def poison(monkeypatch, compiled_step, steps):
+    """Gives these steps a real NaN loss, through a head that is NaN for just that step."""
+    now = []
+    monkeypatch.setattr(loop, "schedule", lambda *a, real=loop.schedule: now.append(a[1]) or real(*a))
+
+    def train_step(state, *inputs):
+        if now[-1] not in steps:
+            return compiled_step(state, *inputs)
+        head = state.weights["head"]
+        state.weights["head"] = head * math.nan
+        state, measured = compiled_step(state, *inputs)
+        state.weights["head"] = head
+        return state, measured
+
+    monkeypatch.setattr(loop, "compile_step", lambda config, bos: train_step)
+
+
+def test_kills_while_starting_and_saving_change_no_bit(unbroken, fresh, tmp_path):
+    caches = {"XDG_CACHE_HOME": str(tmp_path), "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir}
+    for moment, left in (
+        (("hydra_jax.htm:Retina", "build", "1"), set()),
+        (("pathlib:Path", "replace", "3"), {"config.json"}),  # The tokenizer is written but has no name yet.
+        (("hydra_jax.training.checkpoint_folder", "seal", "2"), {"config.json", "checkpoints/5"}),
+    ):
+        command = [sys.executable, "-c", DOOMED, *moment, *as_flags(fresh)]
+        assert subprocess.run(command, cwd=ROOT, env=os.environ | caches).returncode == -signal.SIGKILL
+        paths = ("config.json", "checkpoints/5", "checkpoints/10")
+        assert {path for path in paths if Path(fresh.out, path).exists()} == left
+    assert list(Path(fresh.out).glob("checkpoints/.*/weights"))
+    with Path(fresh.out, "metrics.jsonl").open("a") as file:
+        file.write('\0\0\0\n{"step": 23, "loss": 0.0}\n{"step": 24, "lo')
+    hydra_jax.train(fresh)
+    assert_same_run(fresh, unbroken)
+    assert saved_steps(fresh) == [15, 20, 24]
+
+
+def test_signals_save_the_step_that_they_came_in(unbroken, fresh, monkeypatch):
+    def send(*numbers):
+        return lambda: [signal.raise_signal(number) for number in numbers]
+
+    class Stalled(Batches):
+        def __next__(self):
+            batch = super().__next__()
+            if batch.position["step"] == 17 and timer.ident is None:
+                timer.start()
+                assert threading.Event().wait(60), "the signal did not end the wait for data"
+            return batch
+
+    timer = threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM))
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    monkeypatch.setattr(loop, "Batches", Stalled)
+    before_steps(monkeypatch, {3: send(signal.SIGINT), 10: send(signal.SIGTERM, signal.SIGTERM)})
+    for last, error in ((3, KeyboardInterrupt()), (10, SystemExit(143)), (16, SystemExit(143))):
+        with pytest.raises(type(error)) as caught:
+            hydra_jax.train(fresh)
+        assert (caught.value.args, saved_steps(fresh)[-1]) == (error.args, last)
+        assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
+    with ThreadPoolExecutor(1) as thread:  # Only the main thread may handle signals.
+        thread.submit(hydra_jax.train, fresh).result()
+    assert_same_run(fresh, unbroken)
+
+
+def test_a_second_ctrl_c_ends_the_command_at_once():
+    program = """
+import signal, threading, hydra_jax.cli
+def train(config):
+    with hydra_jax.training.interrupts.Interrupts().deferred():
+        threading.Thread(target=threading.Event().wait).start()  # A save that never ends.
+        signal.raise_signal(signal.SIGINT)
+        print("saving", flush=True)
+        signal.raise_signal(signal.SIGINT)
+        print("still saving", flush=True)
+hydra_jax.train = train
+hydra_jax.cli.main([])
+"""
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stdout) == (130, "saving\n")
+    assert result.stderr.strip() == "Interrupted. The same command resumes from the last checkpoint."
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def test_any_damage_to_any_file_is_found(copied):
+    folder = Path(copied.out)
+    files = [path for path in (folder / "checkpoints/24").rglob("*") if path.is_file() and path.stat().st_size]
+    assert len(files) > 25
+    for path in files:
+        content = path.read_bytes()
+        for damage in (flip_a_bit, functools.partial(os.truncate, length=len(content) - 1), Path.unlink):
+            damage(path)
+            assert checkpoint_folder.newest_whole(folder) == 20, (path, damage)
+            path.write_bytes(content)
+    assert checkpoint_folder.newest_whole(folder) == 24
+
+
+def test_a_damaged_checkpoint_is_warned_of_once_and_set_aside(unbroken, copied, caplog):
+    folder = Path(copied.out)
+    flip_a_bit(max((folder / "checkpoints/24/weights").rglob("d/*"), key=lambda path: path.stat().st_size))
+    np.testing.assert_array_equal(
+        hydra_jax.load(folder).module.head, checkpoints.load_model(folder, 20, copied)[0]["head"]
+    )
+    with pytest.raises(HydraError, match="--seed"):
+        hydra_jax.train(dataclasses.replace(copied, seed=1))
+    assert saved_steps(copied) == [15, 20, 24]  # Neither loading nor a refusal moves anything.
+
+    (folder / "checkpoints/24.damaged-1").mkdir()
+    caplog.clear()
+    hydra_jax.train(copied)
+    (warning,) = caplog.messages
+    assert "checkpoints/24 is damaged (weights/" in warning
+    assert "step 20" in warning
+    assert (folder / "checkpoints/24.damaged-2/weights").is_dir()
+    assert_same_run(copied, unbroken)
+
+
+def test_a_run_with_no_whole_checkpoint_is_not_started_over(copied):
+    for step in saved_steps(copied):
+        shutil.rmtree(Path(copied.out, f"checkpoints/{step}/optimizer"))
+    with pytest.raises(HydraError, match="no whole checkpoint"):
+        hydra_jax.train(copied)
+    assert checkpoints.newest_step(Path(copied.out)) == 24  # It still serves for inference.
+
+
+def test_a_failed_save_stops_the_run_and_leaves_the_earlier_ones(unbroken, fresh, monkeypatch, caplog):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def save(self, step, *rest, real=checkpoints.Saver.save):
+        if step == 10:  # The kernel now refuses the arrays' files, as it does when the disk is full.
+            self._wait()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
+        real(self, step, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints.Saver, "save", save)
+        try:
+            with pytest.raises(HydraError, match=r"Cannot write to .*checkpoints/10: File too large.*disk has room"):
+                hydra_jax.train(dataclasses.replace(fresh, keep_checkpoints=1))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert checkpoint_folder.steps_in(Path(fresh.out)) == [5]
+    assert "Traceback" not in caplog.text
+    hydra_jax.train(fresh)
+    assert_same_run(fresh, unbroken)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's always-full device")
+def test_a_full_disk_is_named_when_logging(tmp_path):
+    with pytest.raises(HydraError, match="No space left on device"), run_folder.claim(tmp_path):
+        metrics = MetricsFile(tmp_path / "metrics.jsonl", 0)
+        (tmp_path / "metrics.jsonl").unlink()
+        (tmp_path / "metrics.jsonl").symlink_to("/dev/full")
+        metrics.append({"step": 1})
+
+
+def test_skips_are_counted_across_resumes_and_a_streak_stops_the_run(copied, compiled_step, monkeypatch):
+    poison(monkeypatch, compiled_step, {25, 29, 30, 31})
+    config = dataclasses.replace(copied, steps=30, max_skips=3)
+    assert hydra_jax.train(config).skipped == 3
+    logged = {line["step"]: line for line in read_metrics(config.out) if "loss" in line and line["step"] >= 24}
+    assert [(step, line["skipped"], line["loss"] is None) for step, line in logged.items()] == [
+        (24, 0, False), (25, 1, True), (26, 1, False), (28, 1, False), (29, 2, True), (30, 3, True),
+    ]  # fmt: skip
+    assert json.loads(Path(config.out, "summary.json").read_text())["loss"] == logged[28]["loss"]
+    states = [checkpoints.load_state(Path(config.out), step, config)[0] for step in (24, 25)]
+    jax.tree.map(np.testing.assert_array_equal, *states)
+    with pytest.raises(HydraError, match="diverged at step 31: 3 steps in a row"):
+        hydra_jax.train(dataclasses.replace(config, steps=40))
+    assert saved_steps(config)[-1] == 30
+
+
+def test_weights_that_overflow_reach_no_checkpoint(copied, monkeypatch):
+    monkeypatch.setattr(loop, "schedule", lambda options, step, steps: math.inf)
+    with pytest.raises(HydraError, match="diverged at step 25: the weights are not finite"):
+        hydra_jax.train(dataclasses.replace(copied, steps=40))
+    assert saved_steps(copied) == [15, 20, 24]
+
+
+def test_the_newest_and_the_best_checkpoints_stay(tmp_path):
+    kept = []
+    for step, score in enumerate([math.nan, 3.0, None, 2.0, 2.5, None, 2.1, 1.0], 1):
+        partial = checkpoint_folder.partial_path(tmp_path, step)
+        partial.mkdir(parents=True)
+        checkpoint_folder.seal(partial, Tally(val_bpb=score))
+        checkpoint_folder.publish(partial, tmp_path, step, keep=2)
+        kept.append(sorted(int(path.name) for path in (tmp_path / "checkpoints").iterdir()))
+    assert kept == [[1], [1, 2], [2, 3], [3, 4], [4, 5], [4, 5, 6], [4, 6, 7], [7, 8]]
+
+
+def test_a_run_starts_from_anothers_weights_on_other_data(copied, tmp_path, monkeypatch):
+    rng, source, tiny = random.Random(1), Path(copied.out), hydra_jax.preset("tiny")
+    (tmp_path / "other.txt").write_text("\n\n".join(" ".join(rng.choices(WORDS, k=40)) for _ in range(100)))
+    changes = {"data": tmp_path / "other.txt", "out": tmp_path / "new", "init_from": source / "checkpoints/20"}
+    config = dataclasses.replace(copied, **changes, steps=1, model=tiny.model, htm=tiny.htm)
+    config = dataclasses.replace(config, htm=dataclasses.replace(config.htm, regions=copied.htm.regions))
+    with pytest.raises(HydraError, match=r"--model\.layers is 1 there, not 3"):
+        hydra_jax.train(dataclasses.replace(config, model=dataclasses.replace(tiny.model, layers=3)))
+
+    monkeypatch.setattr(loop, "schedule", lambda options, step, steps: 0.0)
+    hydra_jax.train(config)
+    models = checkpoints.load_model(tmp_path / "new", 1, copied), checkpoints.load_model(source, 20, copied)
+    jax.tree.map(np.testing.assert_array_equal, *models)
+    assert (tmp_path / "new/tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+
+    shutil.rmtree(source)
+    assert hydra_jax.train(dataclasses.replace(config, steps=2)).steps == 2
+
+
+def test_a_profile_holds_its_window_of_steps(copied, monkeypatch):
+    def mark(step):
+        with jax.profiler.TraceAnnotation(f"marker-{step}"):
+            pass
+
+    before_steps(monkeypatch, {step: functools.partial(mark, step) for step in range(25, 29)})
+    hydra_jax.train(dataclasses.replace(copied, steps=28, profile_from=26, profile_steps=2))
+    (trace,) = Path(copied.out, "profile").rglob("*.xplane.pb")
+    assert [step for step in range(25, 29) if f"marker-{step}".encode() in trace.read_bytes()] == [26, 27]
