@@ -1,9 +1,10 @@
 # `make run` trains, `make test` runs the tests and `make lint` the static checks. Each sets up .venv by itself.
-# Pass flags through ARGS: make run ARGS="--steps 100"
+# Pass flags through ARGS: make run ARGS="--steps 100". JOBS is the number of test processes.
 
 VENV ?= .venv
 PYTHON ?= $(shell for python in python3.12 python3 python3.13 python3.14 python; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$python && break; done)
+JOBS ?= 2
 CUDA = $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && echo cuda)
 INSTALL = $(VENV)/bin/python -m pip install --disable-pip-version-check --quiet
 
@@ -13,7 +14,7 @@ run: $(VENV)/installed
 	$(VENV)/bin/python run.py $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(VENV)/bin/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
