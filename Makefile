@@ -13,6 +13,8 @@ INSTALL = $(VENV)/bin/python -m pip install --disable-pip-version-check --quiet
 run: $(VENV)/installed
 	$(VENV)/bin/python run.py $(ARGS)
 
+# Without this, the first test process would take most of a GPU's memory.
+test: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 test: $(VENV)/installed-dev
 	$(VENV)/bin/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
