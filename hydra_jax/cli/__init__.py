@@ -1,0 +1,49 @@
+"""The command line. It parses and prints; the work is done by functions that a notebook can call."""
+
+import logging
+import sys
+from collections.abc import Callable, Sequence
+
+from hydra_jax import data
+from hydra_jax.cli import evaluate, generate, inspect_data, train
+from hydra_jax.errors import HydraError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status. A user's mistake gets one message and no traceback."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    commands: dict[str, Callable[[list[str]], None]] = {
+        "train": train.run,
+        "eval": evaluate.run,
+        "generate": generate.run,
+        "inspect-data": inspect_data.run,
+    }
+    name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "train"
+    logging.basicConfig(format="warning: %(message)s")
+    try:
+        if name not in commands:
+            raise HydraError(f"There is no command {name!r}. Choose from {', '.join(commands)}.")
+        commands[name](arguments)
+    except KeyboardInterrupt:
+        print(train.INTERRUPTED if name == "train" else "Interrupted.", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if (message := _explain(error)) is None:
+            raise
+        print(f"error: {message}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _explain(error: Exception) -> str | None:
+    """The message for an error that the user can put right, or None for a bug."""
+    if isinstance(error, HydraError | data.DataError | OSError):
+        return str(error)
+    from pallas_kernels.backends import UnsupportedError
+
+    if isinstance(error, UnsupportedError):
+        return str(error)
+    if "RESOURCE_EXHAUSTED" in str(error) and "memory" in str(error):
+        advice = "Lower --micro-batch or --val-batch in training, or --batch in eval."
+        return f"The device ran out of memory. {advice}\n{str(error).splitlines()[0]}"
+    return None

@@ -1,0 +1,26 @@
+"""The `inspect-data` command."""
+
+import dataclasses
+
+from hydra_jax import data
+from hydra_jax.cli.parsing import parse, print_fields
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _InspectData:
+    """Reads a data source from end to end, and counts what training would get from it."""
+
+    data: str = "sample"
+    """`sample`, `nemotron`, an hf:// path, a blend (.toml), or a local file, folder or glob."""
+    val_data: str | None = None
+    """Validation text, in the same forms."""
+    text_column: str = "text"
+    """The parquet column or JSON key that holds the text."""
+    json: bool = False
+    """Print one JSON object."""
+
+
+def run(arguments: list[str]) -> None:
+    flags = parse(_InspectData, "inspect-data", arguments)
+    found = data.inspect(data.DataConfig(data=flags.data, val_data=flags.val_data, text_column=flags.text_column))
+    print_fields(dataclasses.asdict(found), as_json=flags.json)
