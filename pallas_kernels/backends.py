@@ -1,6 +1,6 @@
 """The rule by which every op picks its backend."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple, get_args
 
 import jax
@@ -19,13 +19,16 @@ class Choice(NamedTuple):
     reason: str
 
 
-def choose(op: str, requested: Backend, obstacles: Mapping[Backend, str | None]) -> Choice:
+def choose(
+    op: str, requested: Backend, obstacles: Mapping[Backend, str | None], *, unproven: Collection[Backend] = ()
+) -> Choice:
     """Picks the first backend with no obstacle, or checks the one that was named.
 
     Args:
         op: The op's name, for messages.
         requested: `auto`, or a backend that must run.
         obstacles: The op's backends, fastest first, each with what stops it from running, or None.
+        unproven: Backends whose kernels have never run on a GPU. They run when named, and `auto` passes them over.
     """
     if requested not in get_args(Backend):
         raise ValueError(f"unknown backend {requested!r}: choose from {', '.join(get_args(Backend))}")
@@ -37,9 +40,9 @@ def choose(op: str, requested: Backend, obstacles: Mapping[Backend, str | None])
         return Choice(requested, "asked for by name")
     passed_over: list[str] = []
     for name, obstacle in obstacles.items():
-        if obstacle is None:
+        if obstacle is None and name not in unproven:
             return Choice(name, "; ".join(passed_over) or "the fastest backend, and it supports this device and shape")
-        passed_over.append(f"{name} {obstacle}")
+        passed_over.append(f"{name} {obstacle or 'has never run on a GPU, so it runs only when named'}")
     raise UnsupportedError(f"no backend of {op} can run: {'; '.join(passed_over)}")
 
 
