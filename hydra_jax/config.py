@@ -6,47 +6,17 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from hydra_jax.config_checks import check, check_positive, check_share
+from hydra_jax.config_checks import flag as flag
 from hydra_jax.data import DataConfig
 from hydra_jax.errors import HydraError
 from hydra_jax.htm_config import HtmConfig
+from hydra_jax.model_config import ModelConfig as ModelConfig
 
 Backend = Literal["auto", "pallas", "triton", "xla"]
 Precision = Literal["bfloat16", "float32"]
 Preset = Literal["tiny", "base"]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelConfig:
-    """The shape of the language model."""
-
-    vocab_size: int = 65_536
-    """Number of token ids, special tokens included. With --tokenizer, that tokenizer decides."""
-    width: int = 768
-    """Channels of the residual stream."""
-    layers: int = 12
-    """Number of blocks, each a Mamba-3 mixer and a gated MLP."""
-    mlp_width: int = 1536
-    """Hidden channels of each MLP."""
-    expand: int = 2
-    """The mixer's inner channels, as a multiple of the width."""
-    head_size: int = 64
-    """Channels per head."""
-    state_size: int = 128
-    """Channels of the keys and queries, B and C."""
-    rope_fraction: float = 0.5
-    """Share of those channels that rotate."""
-    tie_embeddings: bool = False
-    """Use the embedding matrix as the output head."""
-
-    def __post_init__(self) -> None:
-        sizes = ("vocab_size", "width", "layers", "mlp_width", "expand", "head_size", "state_size")
-        _check_positive(self, "model.", *sizes)
-        _check_share(self, "model.", "rope_fraction")
-        if self.expand * self.width % self.head_size:
-            raise HydraError(
-                f"--model.head-size ({self.head_size}) must divide --model.expand times --model.width "
-                f"({self.expand * self.width})"
-            )
+Remat = Literal["none", "mlp", "block"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,11 +45,11 @@ class OptimizerConfig:
     """Share of the steps, at the end, over which it falls linearly to zero."""
 
     def __post_init__(self) -> None:
-        _check_positive(self, "optimizer.", "learning_rate", "embedding_learning_rate", "clip_norm")
-        _check_share(self, "optimizer.", "warmup", "decay")
+        check_positive(self, "optimizer.", "learning_rate", "embedding_learning_rate", "clip_norm")
+        check_share(self, "optimizer.", "warmup", "decay")
         for name in ("momentum", "beta1", "beta2"):
-            _check(self, "optimizer.", name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
-        _check(self, "optimizer.", "weight_decay", 0 <= self.weight_decay < math.inf, "zero or more")
+            check(self, "optimizer.", name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
+        check(self, "optimizer.", "weight_decay", 0 <= self.weight_decay < math.inf, "zero or more")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -112,6 +82,8 @@ class Config(DataConfig):
     """Most rows in one forward and backward pass. Gradients accumulate up to --batch."""
     loss_chunk: int = 8192
     """Most tokens whose logits exist at once."""
+    remat: Remat = "none"
+    """What the backward pass computes again, to save memory: nothing, each MLP, or each whole block."""
     dtype: Precision = "bfloat16"
     """Precision of the computation. Weights and optimizer state are always float32."""
     no_htm: bool = False
@@ -152,14 +124,14 @@ class Config(DataConfig):
         if self.init_from is not None and self.tokenizer is not None:
             raise HydraError("--init-from brings that run's tokenizer, so leave out --tokenizer")
         if self.profile_from is not None:
-            _check_positive(self, "", "profile_from")
+            check_positive(self, "", "profile_from")
         budgets = [name for name in ("steps", "tokens", "seconds") if getattr(self, name) is not None]
         if len(budgets) > 1:
             raise HydraError(f"{' and '.join(map(flag, budgets))} each set the budget: give only one")
-        _check_positive(self, "", *budgets, "tokens_per_parameter", "length", "batch", "micro_batch", "loss_chunk")
-        _check_positive(self, "", "log_every", "val_every", "val_batch", "val_bytes")
-        _check_positive(self, "", "checkpoint_every", "keep_checkpoints", "max_skips", "profile_steps")
-        _check(self, "", "seed", 0 <= self.seed < 2**31, f"between 0 and {2**31 - 1}")
+        check_positive(self, "", *budgets, "tokens_per_parameter", "length", "batch", "micro_batch", "loss_chunk")
+        check_positive(self, "", "log_every", "val_every", "val_batch", "val_bytes")
+        check_positive(self, "", "checkpoint_every", "keep_checkpoints", "max_skips", "profile_steps")
+        check(self, "", "seed", 0 <= self.seed < 2**31, f"between 0 and {2**31 - 1}")
 
     @property
     def branch(self) -> HtmConfig | None:
@@ -217,23 +189,3 @@ def differences(old: Any, new: Any, prefix: str = "") -> dict[str, tuple[Any, An
         elif before != after:
             found[prefix + field.name] = (before, after)
     return found
-
-
-def flag(field: str) -> str:
-    """The command-line spelling of a dotted field name."""
-    return "--" + field.replace("_", "-")
-
-
-def _check(config: object, prefix: str, name: str, holds: bool, expected: str) -> None:
-    if not holds:
-        raise HydraError(f"{flag(prefix + name)} must be {expected}, not {getattr(config, name)}")
-
-
-def _check_positive(config: object, prefix: str, *names: str) -> None:
-    for name in names:
-        _check(config, prefix, name, 0 < getattr(config, name) < math.inf, "above zero")
-
-
-def _check_share(config: object, prefix: str, *names: str) -> None:
-    for name in names:
-        _check(config, prefix, name, 0 <= getattr(config, name) <= 1, "between 0 and 1")

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from hydra_jax import htm
-from hydra_jax.config import ModelConfig, Precision
+from hydra_jax.config import ModelConfig, Precision, Remat
 from hydra_jax.htm.branch import Codes
 from hydra_jax.htm_config import HtmConfig
 from hydra_jax.model import loss
@@ -42,7 +42,8 @@ def scan_layout(config: ModelConfig) -> ScanLayout:
 class Block(nnx.Module):
     """A mixer and a gated MLP, each added to the residual stream."""
 
-    def __init__(self, config: ModelConfig, backend: Backend, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, backend: Backend, remat: Remat, rngs: nnx.Rngs) -> None:
+        self.remat = remat
         gain = 1 / math.sqrt(2 * config.layers)
         self.mixer_norm = RMSNorm(config.width)
         self.mixer = Mamba3(config.width, scan_layout(config), backend=backend, output_gain=gain, rngs=rngs)
@@ -52,9 +53,16 @@ class Block(nnx.Module):
     # Under jit all layers share one trace and one lowering. A lax.scan over layers would copy every saved activation.
     @jax.jit
     def __call__(self, x: Array, starts: Array | None, state: ScanState | None) -> tuple[Array, ScanState | None]:
+        run = jax.checkpoint(Block._mix_and_feed) if self.remat == "block" else Block._mix_and_feed
+        return run(self, x, starts, state)
+
+    def _mix_and_feed(self, x: Array, starts: Array | None, state: ScanState | None) -> tuple[Array, ScanState | None]:
         mixed, state = self.mixer(self.mixer_norm(x), starts, state)
-        x += mixed
-        return x + self.mlp(self.mlp_norm(x)), state
+        feed = jax.checkpoint(Block._feed) if self.remat == "mlp" else Block._feed
+        return feed(self, x + mixed), state
+
+    def _feed(self, x: Array) -> Array:
+        return x + self.mlp(self.mlp_norm(x))
 
 
 class LanguageModel(nnx.Module):
@@ -74,6 +82,7 @@ class LanguageModel(nnx.Module):
         *,
         dtype: Precision = "float32",
         backend: Backend = "auto",
+        remat: Remat = "none",
         rngs: nnx.Rngs,
     ) -> None:
         self.config = config
@@ -83,7 +92,7 @@ class LanguageModel(nnx.Module):
         shape = (config.vocab_size, config.width)
         embedding_std = HEAD_STD if config.tie_embeddings else 1.0
         self.embedding = nnx.Param(embedding_std * jax.random.normal(rngs.params(), shape, jnp.float32))
-        self.blocks = nnx.List([Block(config, backend, rngs) for _ in range(config.layers)])
+        self.blocks = nnx.List([Block(config, backend, remat, rngs) for _ in range(config.layers)])
         self.final_norm = RMSNorm(config.width)
         if not config.tie_embeddings:
             self.head = nnx.Param(HEAD_STD * jax.random.normal(rngs.params(), shape, jnp.float32))
@@ -185,11 +194,18 @@ def weights_of(model: LanguageModel) -> Weights:
 
 
 def outline(
-    config: ModelConfig, branch: HtmConfig | None = None, *, dtype: Precision = "float32", backend: Backend = "auto"
+    config: ModelConfig,
+    branch: HtmConfig | None = None,
+    *,
+    dtype: Precision = "float32",
+    backend: Backend = "auto",
+    remat: Remat = "none",
 ) -> tuple[nnx.GraphDef[LanguageModel], Weights]:
     """A model's structure and the shapes of its weights, with nothing allocated. `assemble` adds the arrays."""
     graph, shapes = nnx.split(
-        nnx.eval_shape(lambda: LanguageModel(config, branch, dtype=dtype, backend=backend, rngs=nnx.Rngs(0)))
+        nnx.eval_shape(
+            lambda: LanguageModel(config, branch, dtype=dtype, backend=backend, remat=remat, rngs=nnx.Rngs(0))
+        )
     )
     return graph, nnx.to_pure_dict(shapes)
 

@@ -29,7 +29,7 @@ BUDGET = frozenset({"steps", "tokens", "seconds", "tokens_per_parameter"})
 # A resume may change these. The data may move, since it is checked by its content.
 CHANGEABLE = BUDGET | {"out", "data", "val_data", "outage_seconds", "micro_batch", "loss_chunk", "backend", "autotune"}
 CHANGEABLE |= {"log_every", "val_every", "val_batch", "checkpoint_every", "keep_checkpoints", "htm.regions"}
-CHANGEABLE |= {"max_skips", "profile_from", "profile_steps"}
+CHANGEABLE |= {"max_skips", "profile_from", "profile_steps", "remat"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -64,7 +64,7 @@ def trace_step(config: Config, bos: int) -> jax.stages.Traced:
     branch. `rate` is the schedule's share of the peak learning rate: as an argument, it lets one cached program serve
     every budget. If the loss or the gradient's norm is not finite, the state comes back unchanged.
     """
-    graph, _ = outline(config.model, config.branch, dtype=config.dtype, backend=config.backend)
+    graph, _ = outline(config.model, config.branch, dtype=config.dtype, backend=config.backend, remat=config.remat)
 
     def partial_loss(
         weights: Weights, tokens: Array, recalled: Recall | None, shares: Array
