@@ -45,7 +45,7 @@ class Mamba3(nnx.Module):
 
         Given a state, it carries on from there and returns the next one. Given None, it computes none.
         """
-        weights = ScanWeights(*(getattr(self, name)[...] for name in ScanWeights._fields))
+        weights = ScanWeights(**{name: getattr(self, name)[...] for name in self.layout.weight_shapes})
         operands = (self.in_proj(x), weights, self.layout)
         if state is None:
             y = mamba3_scan(*operands, starts=starts, backend=self.backend)

@@ -1,4 +1,4 @@
-"""The Mamba-3 SISO scan: everything between a mixer's two projections."""
+"""The Mamba-3 scan: everything between a mixer's two projections."""
 
 from .operands import ScanLayout, ScanState, ScanWeights
 from .reference import mamba3_reference

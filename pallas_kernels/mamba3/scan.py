@@ -81,6 +81,8 @@ def mamba3_scan(
         y, in the projection's dtype. With `return_state`, y and the final state, in float32.
     """
     check_operands(projection, weights, layout, starts, initial_state)
+    if layout.rank > 1 or layout.groups > 1 or layout.output_norm:
+        raise NotImplementedError(f"only mamba3_reference takes {layout}")
     name = choose_backend(backend, layout, projection.dtype, projection.shape).name
     if starts is None:
         starts = jnp.zeros(projection.shape[:2], bool)

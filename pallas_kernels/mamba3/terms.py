@@ -66,8 +66,7 @@ def make_terms(
     vectors = _normalise(raw_vectors.reshape(rows, length, 2, -1), jnp.stack([weights.B_norm, weights.C_norm]))
     biases = jnp.stack([weights.B_bias, weights.C_bias], axis=1)
     dt = jax.nn.softplus(field("dt") + weights.dt_bias[None, None])
-    raw_rate = field("A")
-    rate = jnp.maximum(jnp.where(raw_rate >= 0, 1 + raw_rate, 1 / (1 + jnp.abs(raw_rate))), MIN_DECAY_RATE)
+    rate = jnp.maximum(_decay_rate(field("A"), layout), MIN_DECAY_RATE)
     own = dt * jax.nn.sigmoid(field("trap"))
     previous = jnp.where(starts[..., None], 0, dt * jax.nn.sigmoid(-field("trap")))
     weight = own + jnp.pad(previous[:, 1:], ((0, 0), (0, 1), (0, 0)))
@@ -108,6 +107,12 @@ def rotate(
 def wrap(turns: Array) -> Array:
     """The same angle, within half a turn of zero. Exact in floating point."""
     return turns - jnp.round(turns)
+
+
+def _decay_rate(raw: Array, layout: ScanLayout) -> Array:
+    if layout.decay == "softplus":
+        return jax.nn.softplus(raw)
+    return jnp.where(raw >= 0, 1 + raw, 1 / (1 + jnp.abs(raw)))
 
 
 def _normalise(vectors: Array, scale: Array) -> Array:

@@ -103,7 +103,7 @@ def evaluate(scan, case, dtype):
     )
     results |= {f"grad {name}": d_projection[..., span] for name, span in case.layout.columns.items()}
     results["grad spare columns"] = d_projection[..., case.layout.columns["angle"].stop :]
-    results |= {f"grad {name}": value for name, value in d_weights._asdict().items()}
+    results |= {f"grad {name}": getattr(d_weights, name) for name in case.layout.weight_shapes}
     if case.states:
         results |= {f"grad initial.{name}": value for name, value in d_state._asdict().items()}
     return {name: np.asarray(value, np.float64) for name, value in results.items()}
