@@ -32,23 +32,28 @@ type States = tuple[ScanState, ...]
 def scan_layout(config: ModelConfig) -> ScanLayout:
     """The sizes of each mixer's scan."""
     return ScanLayout(
-        heads=config.expand * config.width // config.head_size,
+        heads=config.heads,
         head_size=config.head_size,
         state_size=config.state_size,
         angles=int(config.state_size * config.rope_fraction) // 2,
+        groups=config.groups,
+        rank=config.rank,
+        decay=config.decay,
+        output_norm=config.output_norm,
     )
 
 
 class Block(nnx.Module):
-    """A mixer and a gated MLP, each added to the residual stream."""
+    """A mixer and, unless `mlp_width` is 0, a gated MLP, each added to the residual stream."""
 
     def __init__(self, config: ModelConfig, backend: Backend, remat: Remat, rngs: nnx.Rngs) -> None:
         self.remat = remat
-        gain = 1 / math.sqrt(2 * config.layers)
+        gain = 1 / math.sqrt((2 if config.mlp_width else 1) * config.layers)
         self.mixer_norm = RMSNorm(config.width)
         self.mixer = Mamba3(config.width, scan_layout(config), backend=backend, output_gain=gain, rngs=rngs)
-        self.mlp_norm = RMSNorm(config.width)
-        self.mlp = GatedMLP(config.width, config.mlp_width, output_gain=gain, rngs=rngs)
+        if config.mlp_width:
+            self.mlp_norm = RMSNorm(config.width)
+            self.mlp = GatedMLP(config.width, config.mlp_width, output_gain=gain, rngs=rngs)
 
     # Under jit all layers share one trace and one lowering. A lax.scan over layers would copy every saved activation.
     @jax.jit
@@ -62,7 +67,7 @@ class Block(nnx.Module):
         return feed(self, x + mixed), state
 
     def _feed(self, x: Array) -> Array:
-        return x + self.mlp(self.mlp_norm(x))
+        return x + self.mlp(self.mlp_norm(x)) if hasattr(self, "mlp") else x
 
 
 class LanguageModel(nnx.Module):

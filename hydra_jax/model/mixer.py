@@ -15,7 +15,10 @@ DT_RANGE = (1e-3, 1e-1)
 
 
 class Mamba3(nnx.Module):
-    """A Mamba-3 SISO layer with float32 weights, which computes in the dtype of its input."""
+    """A Mamba-3 layer with float32 weights, which computes in the dtype of its input.
+
+    Besides its two projections, it has a parameter for each of `layout.weight_shapes`, under that name.
+    """
 
     def __init__(
         self, width: int, layout: ScanLayout, *, backend: Backend = "auto", output_gain: float = 1.0, rngs: nnx.Rngs
@@ -28,11 +31,11 @@ class Mamba3(nnx.Module):
         low, high = map(math.log, DT_RANGE)
         dt = jnp.exp(jax.random.uniform(rngs.params(), (layout.heads,), jnp.float32, low, high))
         self.dt_bias = nnx.Param(jnp.log(jnp.expm1(dt)))  # The inverse of softplus.
-        self.D = nnx.Param(jnp.ones(layout.heads, jnp.float32))
-        self.B_bias = nnx.Param(jnp.ones((layout.heads, layout.state_size), jnp.float32))
-        self.C_bias = nnx.Param(jnp.ones((layout.heads, layout.state_size), jnp.float32))
-        self.B_norm = nnx.Param(jnp.ones(layout.state_size, jnp.float32))
-        self.C_norm = nnx.Param(jnp.ones(layout.state_size, jnp.float32))
+        for name, shape in layout.weight_shapes.items():
+            if name != "dt_bias":
+                # MIMO starts as a mean over the ranks.
+                value = 1 / layout.rank if name in ("mimo_x", "mimo_o") else 1.0
+                setattr(self, name, nnx.Param(jnp.full(shape, value, jnp.float32)))
 
     @jax.named_scope("mixer")
     def __call__(
@@ -45,8 +48,7 @@ class Mamba3(nnx.Module):
 
         Given a state, it carries on from there and returns the next one. Given None, it computes none.
         """
-        weights = ScanWeights(**{name: getattr(self, name)[...] for name in self.layout.weight_shapes})
-        operands = (self.in_proj(x), weights, self.layout)
+        operands = (self.in_proj(x), self._weights(), self.layout)
         if state is None:
             y = mamba3_scan(*operands, starts=starts, backend=self.backend)
         else:
@@ -54,3 +56,6 @@ class Mamba3(nnx.Module):
                 *operands, starts=starts, initial_state=state, return_state=True, backend=self.backend
             )
         return self.out_proj(y), state
+
+    def _weights(self) -> ScanWeights:
+        return ScanWeights(**{name: getattr(self, name)[...] for name in self.layout.weight_shapes})
