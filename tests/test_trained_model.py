@@ -11,6 +11,7 @@ import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.data import Tokenizer
 from hydra_jax.inference.evaluation import _token_losses
+from hydra_jax.inference.trained_model import TrainedModel
 
 DOCUMENTS = ["the state carries", "記憶 🙂 naïve", "<|bos|> stays text", "Привет\x00"]
 
@@ -137,6 +138,18 @@ def test_samples_follow_the_seed_and_the_distribution(model):
 def test_bad_input_is_named(model, call, message):
     with pytest.raises(HydraError, match=message):
         call(model)
+
+
+def test_without_a_tokenizer_no_id_starts_a_document_and_text_is_refused(model):
+    bare, tokens = TrainedModel(model.module, None, model.length), repeated(model)
+    np.testing.assert_array_equal(bare.logits(tokens), model.logits(tokens))
+    tokens[:, 20] = model.tokenizer.bos_id
+    logits = np.asarray(bare.logits(tokens))
+    assert np.abs(logits - model.logits(tokens))[:, 21:].max() > 1
+    assert bare.generate_tokens(tokens[:, :30].tolist(), 1) == logits[:, 29:30].argmax(-1).tolist()
+    for method in (bare.generate, bare.evaluate):
+        with pytest.raises(HydraError, match=r"no tokenizer.*--tokenizer.*tokenizer="):
+            method(["text"])
 
 
 def test_nothing_asked_gives_nothing(model):

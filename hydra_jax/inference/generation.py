@@ -19,15 +19,21 @@ type _Carry = tuple[Array, Array, States, Regions | None]
 
 
 def generate(
-    model: LanguageModel, prompts: Sequence[NDArray[np.int32]], bos: int, count: int, temperature: float, seed: int
+    model: LanguageModel,
+    prompts: Sequence[NDArray[np.int32]],
+    bos: int,
+    vocab: int,
+    count: int,
+    temperature: float,
+    seed: int,
 ) -> list[list[int]]:
-    """`count` new ids after each prompt."""
+    """`count` new ids after each prompt, all below `vocab`."""
     # Prompts are padded on the left to a power of two, so few lengths compile. A start flag hides the padding.
     prefill = max(map(len, prompts)) - 1
     length = 1 + (max(MIN_PREFILL, 1 << (prefill - 1).bit_length()) if prefill else 0)
     tokens = np.stack([np.pad(prompt, (length - len(prompt), 0)) for prompt in prompts])
     starts = (tokens == bos) | (np.arange(length) == np.array([[length - len(prompt)] for prompt in prompts]))
-    new: list[list[int]] = _sample(model, tokens, starts, bos, float(temperature), seed, count=count).tolist()
+    new: list[list[int]] = _sample(model, tokens, starts, bos, vocab, float(temperature), seed, count=count).tolist()
     return new
 
 
@@ -37,6 +43,7 @@ def _sample(
     tokens: Int[Array, "rows length"],
     starts: Bool[Array, "rows length"],
     bos: int,
+    vocab: int,
     temperature: float,
     seed: int,
     count: int,
@@ -51,6 +58,7 @@ def _sample(
         features, states = model.features(token, start, states)
         recalled, regions = model.recall_from(token, start, regions)
         logits = model.logits(features, model.mixture(features, recalled))
+        logits = jnp.where(jnp.arange(logits.shape[-1]) < vocab, logits, -jnp.inf)
         # The Gumbel-max rule, scaled so that a temperature of zero is greedy.
         noise = jax.random.gumbel(jax.random.fold_in(jax.random.key(seed), index), logits.shape)
         token = jnp.argmax(logits + temperature * noise, axis=-1)

@@ -22,37 +22,58 @@ class TrainedModel:
 
     Attributes:
         module: The Flax NNX model.
-        tokenizer: The run's tokenizer.
+        tokenizer: The model's tokenizer. An import may have none: it then takes only ids, and none starts a document.
+        length: The length of the rows that the model was trained on.
     """
 
-    def __init__(self, module: LanguageModel, tokenizer: Tokenizer, length: int) -> None:
+    def __init__(self, module: LanguageModel, tokenizer: Tokenizer | None, length: int) -> None:
         self.module = module
         self.tokenizer = tokenizer
-        self._length = length
+        self.length = length
 
     def logits(self, tokens: ArrayLike) -> Float[Array, "rows length vocab"]:
         """The float32 logits of the token after each position of `tokens`, which is [rows, length]."""
         ids = self._ids(tokens, "tokens", ["rows", "length"])
-        logits: Array = _logits(self.module, ids, ids == self.tokenizer.bos_id)
+        logits: Array = _logits(self.module, ids, ids == self._bos)
         return logits
 
     def evaluate(self, documents: Iterable[str], batch: int = 8) -> evaluation.Evaluation:
         """Scores every byte of the documents once, in `batch` rows of the training length at a time."""
-        return evaluation.evaluate(self.module, self.tokenizer, _strings(documents, "documents"), batch, self._length)
+        tokenizer = self.require_tokenizer()
+        return evaluation.evaluate(self.module, tokenizer, _strings(documents, "documents"), batch, self.length)
 
     def generate(
         self, prompts: Sequence[str], max_tokens: int = 32, temperature: float = 0.0, *, seed: int = 0
     ) -> list[str]:
         """Continues each prompt as the start of a document, for `max_tokens` or until the model starts another."""
-        bos = self.tokenizer.bos_id
-        ids = [[bos, *self.tokenizer.encode(prompt)] for prompt in _strings(prompts, "prompts")]
-        rows = self.generate_tokens(ids, max_tokens, temperature, seed=seed)
-        return [self.tokenizer.decode(itertools.takewhile(lambda token: token != bos, row)) for row in rows]
+        tokenizer = self.require_tokenizer()
+        bos = tokenizer.bos_id
+        ids = [[bos, *tokenizer.encode(prompt)] for prompt in _strings(prompts, "prompts")]
+        rows = self._generate(ids, max_tokens, temperature, seed, tokenizer.vocab_size)
+        return [tokenizer.decode(itertools.takewhile(lambda token: token != bos, row)) for row in rows]
 
     def generate_tokens(
         self, prompts: Sequence[Sequence[int]], max_tokens: int = 32, temperature: float = 0.0, *, seed: int = 0
     ) -> list[list[int]]:
         """Exactly `max_tokens` new ids after each prompt. No BOS is added, and a temperature of zero is greedy."""
+        return self._generate(prompts, max_tokens, temperature, seed, self.module.config.vocab_size)
+
+    def require_tokenizer(self) -> Tokenizer:
+        """The tokenizer, or an error that says how to attach one."""
+        if self.tokenizer is None:
+            raise HydraError(
+                "This model has no tokenizer, so it takes only ids. Attach one with --tokenizer on the command line, "
+                "or tokenizer= in hydra_jax.load."
+            )
+        return self.tokenizer
+
+    @property
+    def _bos(self) -> int:
+        return -1 if self.tokenizer is None else self.tokenizer.bos_id
+
+    def _generate(
+        self, prompts: Sequence[Sequence[int]], max_tokens: int, temperature: float, seed: int, vocab: int
+    ) -> list[list[int]]:
         if not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
             raise HydraError(f"max_tokens must be an integer, zero or more, not {max_tokens!r}.")
         if not isinstance(temperature, SupportsFloat) or not 0 <= temperature < math.inf:
@@ -62,7 +83,7 @@ class TrainedModel:
         ids = [self._ids(prompt, "Each prompt", ["length"]) for prompt in prompts]
         if not ids or not max_tokens:
             return [[] for _ in ids]
-        return generation.generate(self.module, ids, self.tokenizer.bos_id, max_tokens, temperature, seed)
+        return generation.generate(self.module, ids, self._bos, vocab, max_tokens, temperature, seed)
 
     def _ids(self, tokens: ArrayLike, name: str, axes: list[str]) -> NDArray[np.int32]:
         """Checks ids on the host, since a device would silently clamp one that is out of range."""
