@@ -1,0 +1,57 @@
+"""The public step, and the choice of its backend."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from ..backends import Backend, Choice, choose
+from ..mamba3.operands import ScanLayout, ScanState, ScanWeights, check_operands
+from . import xla
+
+
+def choose_backend(backend: Backend, layout: ScanLayout, dtype: DTypeLike) -> Choice:
+    """The backend that `mamba3_step` runs on the default device for a projection of `dtype`, with the reason."""
+    return choose("the Mamba-3 step", backend, {"xla": None})
+
+
+@jax.named_scope("mamba3_step")
+def mamba3_step(
+    projection: Float[Array, "rows width"],
+    weights: ScanWeights,
+    layout: ScanLayout,
+    state: ScanState,
+    *,
+    starts: Bool[Array, " rows"] | None = None,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "rows inner"], ScanState]:
+    """Advances each row by one token: `mamba3_scan` at a length of one, in float32 on every backend.
+
+    The state is updated in place if the caller has no further use for it, as in a loop's carry or a donated argument.
+    The kernels have no derivative: train through `mamba3_scan`.
+
+    Args:
+        projection: The fields of `layout.columns`, side by side.
+        weights: The mixer's small parameters.
+        layout: The sizes and options.
+        state: From `ScanState.zeros`, `mamba3_scan` or an earlier step.
+        starts: True where the token is the first of a document. That row's state is then ignored.
+        backend: A named backend runs or raises `UnsupportedError`. `choose_backend` tells what `auto` picks.
+
+    Returns:
+        y, in the projection's dtype, and the next state.
+    """
+    if projection.ndim != 2 or 0 in projection.shape:
+        raise ValueError(f"projection must be [rows, width] and not empty, but has shape {projection.shape}")
+    rows = len(projection)
+    if starts is None:
+        starts = jnp.zeros(rows, bool)
+    if starts.shape != (rows,):
+        raise ValueError(f"starts must have shape {(rows,)}, but has {starts.shape}")
+    check_operands(projection[:, None], weights, layout, starts[:, None], state)
+    for name, part in state._asdict().items():
+        if part.dtype != jnp.float32:
+            raise ValueError(f"state.{name} must be float32, not {part.dtype}")
+    choose_backend(backend, layout, projection.dtype)
+    weights = jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)
+    return xla.step(projection, weights, layout, state, starts)

@@ -1,0 +1,58 @@
+"""The step in plain JAX. It has no matmul, so XLA can fuse all that touches the state."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from ..mamba3.operands import MIN_DECAY_RATE, NORM_EPSILON, ScanLayout, ScanState, ScanWeights
+from ..mamba3.terms import rotate
+
+
+def step(
+    projection: Float[Array, "rows width"],
+    weights: ScanWeights,
+    layout: ScanLayout,
+    state: ScanState,
+    starts: Bool[Array, " rows"],
+) -> tuple[Float[Array, "rows inner"], ScanState]:
+    rows, heads, rank = len(projection), layout.heads, layout.rank
+    raw = {name: projection[:, span].astype(jnp.float32) for name, span in layout.columns.items()}
+    weights = jax.tree.map(lambda weight: weight[None], weights)
+    ssm, angle, last_key, last_x = (jnp.where(starts.reshape(-1, *[1] * (v.ndim - 1)), 0, v) for v in state)
+
+    dt = jax.nn.softplus(raw["dt"] + weights.dt_bias)
+    heavy_tail = jnp.where(raw["A"] >= 0, 1 + raw["A"], 1 / (1 + jnp.abs(raw["A"])))
+    rate = jax.nn.softplus(raw["A"]) if layout.decay == "softplus" else heavy_tail
+    decay = jnp.exp(-jnp.maximum(rate, MIN_DECAY_RATE) * dt)
+    own, previous = dt * jax.nn.sigmoid(raw["trap"]), decay * dt * jax.nn.sigmoid(-raw["trap"])
+    angle = (angle + dt[..., None] * (math.pi * jnp.tanh(raw["angle"]))[:, None]) % math.tau
+
+    def head_vectors(name: str, scale: Array, bias: Array) -> Float[Array, "rows heads rank state"]:
+        by_group = _normalise(raw[name].reshape(rows, rank, layout.groups, -1)).swapaxes(1, 2) * scale[None, None]
+        by_head = jnp.repeat(by_group, heads // layout.groups, axis=1) + bias.reshape(1, heads, rank, -1)
+        return rotate(by_head, angle[:, :, None] / math.tau)
+
+    def by_rank(values: Array, scale: Array | None) -> Float[Array, "rows heads rank head_size"]:
+        values = values.reshape(rows, heads, -1, layout.head_size)
+        return values if scale is None else values * scale
+
+    key, query = head_vectors("B", weights.B_norm, weights.B_bias), head_vectors("C", weights.C_norm, weights.C_bias)
+    x = by_rank(raw["x"], weights.mimo_x)
+    ssm *= decay[..., None, None]
+    for weight, values, keys in ((previous, by_rank(last_x, weights.mimo_x), last_key), (own, x, key)):
+        values, keys = weight[..., None, None] * values, keys.reshape(key.shape)
+        ssm += sum(values[:, :, r, :, None] * keys[:, :, r, None, :] for r in range(rank))
+
+    y = jnp.stack([jnp.sum(ssm * query[:, :, r, None], axis=-1) for r in range(rank)], axis=2)
+    y += weights.D[..., None, None] * x
+    if weights.out_norm is not None:
+        y = _normalise(y) * weights.out_norm.reshape(1, heads, 1, -1)
+    y = by_rank(y * jax.nn.silu(by_rank(raw["z"], weights.mimo_z)), weights.mimo_o).sum(axis=2)
+    following = ScanState(ssm, angle, key.reshape(last_key.shape), raw["x"].reshape(last_x.shape))
+    return y.reshape(rows, -1).astype(projection.dtype), following
+
+
+def _normalise(vectors: Array) -> Array:
+    return vectors * jax.lax.rsqrt(jnp.mean(vectors**2, axis=-1, keepdims=True) + NORM_EPSILON)
