@@ -18,11 +18,15 @@ class ModelConfig:
     width: int = 768
     """Channels of the residual stream."""
     layers: int = 12
-    """Number of blocks, each a Mamba-3 mixer and a gated MLP."""
+    """Number of blocks, each a mixer and a gated MLP."""
+    pattern: str = "M"
+    """Each block's mixer, repeated up the layers: M is Mamba-3, and A is attention. MMMA is a hybrid."""
+    window: int = 2048
+    """Most tokens that an attention layer sees, and so the size of its cache."""
     mlp_width: int = 1536
     """Hidden channels of each MLP. With 0, the blocks have none."""
     expand: int = 2
-    """The mixer's inner channels, as a multiple of the width."""
+    """A Mamba-3 mixer's inner channels, as a multiple of the width."""
     head_size: int = 64
     """Channels per head."""
     state_size: int = 128
@@ -41,7 +45,7 @@ class ModelConfig:
     """Use the embedding matrix as the output head."""
 
     def __post_init__(self) -> None:
-        sizes = ("vocab_size", "width", "layers", "expand", "head_size", "state_size", "groups", "rank")
+        sizes = ("vocab_size", "width", "layers", "window", "expand", "head_size", "state_size", "groups", "rank")
         check_positive(self, "model.", *sizes)
         check_share(self, "model.", "rope_fraction")
         check(self, "model.", "mlp_width", self.mlp_width >= 0, "zero or more")
@@ -52,6 +56,16 @@ class ModelConfig:
                 f"({self.expand * self.width})"
             )
         check(self, "model.", "groups", self.heads % self.groups == 0, f"a divisor of the {self.heads} heads")
+        check(self, "model.", "pattern", set() < set(self.pattern) <= set("MA"), "a string of the letters M and A")
+        check(self, "model.", "layers", self.layers >= len(self.pattern), f"enough for --model.pattern {self.pattern}")
+        if "A" in self.pattern:
+            fits = self.head_size % 2 == 0 and self.width % self.head_size == 0
+            check(self, "model.", "head_size", fits, f"even and divide --model.width ({self.width}) for attention")
+
+    @property
+    def mixers(self) -> str:
+        """The pattern's letter for each layer."""
+        return (self.pattern * self.layers)[: self.layers]
 
     @property
     def heads(self) -> int:

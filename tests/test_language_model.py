@@ -8,10 +8,11 @@ from flax import nnx
 from micro_run import MICRO_MODEL
 
 import hydra_jax
+from hydra_jax import ModelConfig
 from hydra_jax.model import LanguageModel
 from hydra_jax.model.language_model import outline, weights_of
 from hydra_jax.model.layers import GatedMLP, RMSNorm
-from hydra_jax.training.hardware import flops_per_token, parameter_count
+from hydra_jax.model.size import flops_per_token, parameter_count
 
 CONFIG = dataclasses.replace(MICRO_MODEL, layers=2)
 TOKENS = np.random.default_rng(0).integers(CONFIG.vocab_size, size=(2, 80))
@@ -65,3 +66,44 @@ def test_base_has_the_official_shape():
     assert round(parameter_count(official) / 1e6, 1) == 186.8  # state-spaces/mamba3-siso-187m
     matmul_weights = 12 * 768 * (3432 + 1536 + 3072 + 1536) + 768 * 65_536
     assert flops_per_token(base) == 6 * matmul_weights + 12 * 12 * 24 * 64 * 128
+
+
+@pytest.mark.parametrize(
+    ("shape", "millions"),
+    [
+        ({"rank": 4, "mlp_width": 1280}, 187.3),  # state-spaces/mamba3-mimo-187m
+        ({"rank": 4, "mlp_width": 3840, "width": 2048, "layers": 24}, 1497.1),  # mamba3-mimo-1.5b
+    ],
+)
+def test_mimo_has_the_official_size(shape, millions):
+    assert round(parameter_count(ModelConfig(vocab_size=128_256, tie_embeddings=True, **shape)) / 1e6, 1) == millions
+
+
+def test_the_size_follows_the_pattern_the_window_and_the_options():
+    config = ModelConfig(vocab_size=10, width=64, layers=3, mlp_width=0, pattern="MA", window=3, rank=2, groups=2)
+    mamba, attention = 64 * (2 * 128 + 2 * 2 * 2 * 128 + 3 * 2 + 32) + 128 * 64, 4 * 64 * 64
+    small = 2 * 2 + 2 * 2 * 2 * 128 + 2 * 128 + 3 * 2 * 2 * 64
+    assert parameter_count(config) == 2 * (mamba + small) + attention + 4 * 64 + 2 * 10 * 64
+    without_keys = 6 * (2 * mamba + attention + 10 * 64) + 2 * 12 * 2 * 128 * 128
+    for length, visible in ((2, [1, 2]), (None, [1, 2, 3]), (6, [1, 2, 3, 3, 3, 3])):
+        assert flops_per_token(config, length) == without_keys + 12 * 64 * np.mean(visible)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"pattern": ""}, "--model.pattern must be a string of the letters M and A"),
+        ({"pattern": "MT"}, "--model.pattern must be a string of the letters M and A, not MT"),
+        ({"pattern": "MMMA", "layers": 3}, "--model.layers must be enough for --model.pattern MMMA, not 3"),
+        ({"pattern": "A", "head_size": 512}, "--model.head-size must be even and divide --model.width"),
+        ({"pattern": "A", "head_size": 3}, "--model.head-size must be even"),
+        ({"window": 0}, "--model.window must be above zero"),
+        ({"groups": 5}, "--model.groups must be a divisor of the 24 heads, not 5"),
+        ({"rank": 0}, "--model.rank must be above zero"),
+        ({"mlp_width": -1}, "--model.mlp-width must be zero or more"),
+        ({"decay": "relu"}, "--model.decay must be heavy_tail or softplus, not relu"),
+    ],
+)
+def test_a_bad_shape_is_refused_by_name(changes, message):
+    with pytest.raises(hydra_jax.HydraError, match=message):
+        ModelConfig(**changes)

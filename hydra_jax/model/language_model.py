@@ -6,17 +6,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from hydra_jax import htm
 from hydra_jax.config import ModelConfig, Precision, Remat
 from hydra_jax.htm.branch import Codes
 from hydra_jax.htm_config import HtmConfig
-from hydra_jax.model import loss
+from hydra_jax.model import attend, loss
+from hydra_jax.model.attend import ModelBackend
+from hydra_jax.model.attention import Attention, Cache
 from hydra_jax.model.embedding import embed
 from hydra_jax.model.layers import GatedMLP, RMSNorm
 from hydra_jax.model.mixer import Mamba3
-from pallas_kernels.backends import Backend
+from pallas_kernels import mamba3
+from pallas_kernels.backends import Backend, Choice, UnsupportedError
 from pallas_kernels.mamba3 import ScanLayout, ScanState
 from pallas_kernels.temporal_memory import Regions
 
@@ -25,12 +29,12 @@ HEAD_STD = 0.02  # At 0.001, learning stalls with a vocabulary of 65,536.
 type Weights = dict[str, Any]
 """A model's parameters as nested dicts of arrays, keyed by attribute name and layer number."""
 
-type States = tuple[ScanState, ...]
-"""One recurrent state per layer."""
+type States = tuple[ScanState | Cache, ...]
+"""What each layer keeps of earlier tokens. Every array has a fixed size, and rows as its first axis."""
 
 
 def scan_layout(config: ModelConfig) -> ScanLayout:
-    """The sizes of each mixer's scan."""
+    """The sizes of each Mamba-3 mixer's scan."""
     return ScanLayout(
         heads=config.heads,
         head_size=config.head_size,
@@ -43,25 +47,53 @@ def scan_layout(config: ModelConfig) -> ScanLayout:
     )
 
 
+def backends(config: ModelConfig, backend: ModelBackend, dtype: DTypeLike) -> dict[str, Choice]:
+    """The backends of the `scan` and of `attention`, where the model has them, and why.
+
+    It raises if a named backend cannot run.
+    """
+    choices = {}
+    if "M" in config.pattern:
+        choices["scan"] = mamba3.choose_backend(_kernel_backend(backend), scan_layout(config), dtype)
+    if "A" in config.pattern:
+        choices["attention"] = attend.choose_backend(backend, config.head_size, dtype)
+    elif backend == "cudnn":
+        raise UnsupportedError("only attention has a cudnn backend, and this model has none; use backend auto")
+    return choices
+
+
+def _kernel_backend(backend: ModelBackend) -> Backend:
+    return "auto" if backend == "cudnn" else backend
+
+
 class Block(nnx.Module):
     """A mixer and, unless `mlp_width` is 0, a gated MLP, each added to the residual stream."""
 
-    def __init__(self, config: ModelConfig, backend: Backend, remat: Remat, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, kind: str, backend: ModelBackend, remat: Remat, rngs: nnx.Rngs) -> None:
         self.remat = remat
         gain = 1 / math.sqrt((2 if config.mlp_width else 1) * config.layers)
         self.mixer_norm = RMSNorm(config.width)
-        self.mixer = Mamba3(config.width, scan_layout(config), backend=backend, output_gain=gain, rngs=rngs)
+        self.mixer: Mamba3 | Attention = (
+            Mamba3(config.width, scan_layout(config), backend=_kernel_backend(backend), output_gain=gain, rngs=rngs)
+            if kind == "M"
+            else Attention(config.width, config.head_size, config.window, backend=backend, output_gain=gain, rngs=rngs)
+        )
         if config.mlp_width:
             self.mlp_norm = RMSNorm(config.width)
             self.mlp = GatedMLP(config.width, config.mlp_width, output_gain=gain, rngs=rngs)
 
-    # Under jit all layers share one trace and one lowering. A lax.scan over layers would copy every saved activation.
+    # Under jit all layers of a kind share one trace and lowering. A lax.scan would copy every saved activation.
     @jax.jit
-    def __call__(self, x: Array, starts: Array | None, state: ScanState | None) -> tuple[Array, ScanState | None]:
+    def __call__(self, x: Array, starts: Array | None, state: Any) -> tuple[Array, Any]:
         run = jax.checkpoint(Block._mix_and_feed) if self.remat == "block" else Block._mix_and_feed
         return run(self, x, starts, state)
 
-    def _mix_and_feed(self, x: Array, starts: Array | None, state: ScanState | None) -> tuple[Array, ScanState | None]:
+    @jax.jit
+    def step(self, x: Array, starts: Array, state: Any) -> tuple[Array, Any]:
+        mixed, state = self.mixer.step(self.mixer_norm(x), starts, state)
+        return self._feed(x + mixed), state
+
+    def _mix_and_feed(self, x: Array, starts: Array | None, state: Any) -> tuple[Array, Any]:
         mixed, state = self.mixer(self.mixer_norm(x), starts, state)
         feed = jax.checkpoint(Block._feed) if self.remat == "mlp" else Block._feed
         return feed(self, x + mixed), state
@@ -71,7 +103,7 @@ class Block(nnx.Module):
 
 
 class LanguageModel(nnx.Module):
-    """A Mamba-3 language model with float32 weights, which computes in `dtype`.
+    """A language model with float32 weights, which computes in `dtype`.
 
     In every method, `starts` marks the first token of each packed document. Nothing earlier reaches that token.
     Without a `branch`, every recall, region and mixture is None.
@@ -86,18 +118,18 @@ class LanguageModel(nnx.Module):
         branch: HtmConfig | None = None,
         *,
         dtype: Precision = "float32",
-        backend: Backend = "auto",
+        backend: ModelBackend = "auto",
         remat: Remat = "none",
         rngs: nnx.Rngs,
     ) -> None:
         self.config = config
         self.branch = branch
         self.dtype = dtype
-        self.backend = backend
+        self.backend = _kernel_backend(backend)
         shape = (config.vocab_size, config.width)
         embedding_std = HEAD_STD if config.tie_embeddings else 1.0
         self.embedding = nnx.Param(embedding_std * jax.random.normal(rngs.params(), shape, jnp.float32))
-        self.blocks = nnx.List([Block(config, backend, remat, rngs) for _ in range(config.layers)])
+        self.blocks = nnx.List([Block(config, kind, backend, remat, rngs) for kind in config.mixers])
         self.final_norm = RMSNorm(config.width)
         if not config.tie_embeddings:
             self.head = nnx.Param(HEAD_STD * jax.random.normal(rngs.params(), shape, jnp.float32))
@@ -123,9 +155,20 @@ class LanguageModel(nnx.Module):
                 following.append(state)
         return self.final_norm(x), tuple(following)
 
+    def step(
+        self, tokens: Int[Array, " rows"], starts: Bool[Array, " rows"], states: States
+    ) -> tuple[Float[Array, "rows width"], States]:
+        """`features` for one token per row, for decoding. In a loop's carry, the states are updated in place."""
+        x = embed(self.embedding[...], tokens, self.dtype)
+        following = []
+        for block, state in zip(self.blocks, states, strict=True):
+            x, state = block.step(x, starts, state)
+            following.append(state)
+        return self.final_norm(x), tuple(following)
+
     def initial_states(self, rows: int) -> States:
         """The states before any token."""
-        return tuple(ScanState.zeros(rows, block.mixer.layout) for block in self.blocks)
+        return tuple(block.mixer.initial_state(rows, self.dtype) for block in self.blocks)
 
     def recall(self, tokens: Int[Array, "rows length"], starts: Bool[Array, "rows length"] | None) -> htm.Recall | None:
         """The memory's votes at each position, each row starting with an empty memory."""
@@ -203,7 +246,7 @@ def outline(
     branch: HtmConfig | None = None,
     *,
     dtype: Precision = "float32",
-    backend: Backend = "auto",
+    backend: ModelBackend = "auto",
     remat: Remat = "none",
 ) -> tuple[nnx.GraphDef[LanguageModel], Weights]:
     """A model's structure and the shapes of its weights, with nothing allocated. `assemble` adds the arrays."""

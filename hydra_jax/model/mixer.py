@@ -5,11 +5,13 @@ import math
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from hydra_jax.model.layers import Linear
 from pallas_kernels.backends import Backend
 from pallas_kernels.mamba3 import ScanLayout, ScanState, ScanWeights, mamba3_scan
+from pallas_kernels.mamba3_step import mamba3_step
 
 DT_RANGE = (1e-3, 1e-1)
 
@@ -37,6 +39,10 @@ class Mamba3(nnx.Module):
                 value = 1 / layout.rank if name in ("mimo_x", "mimo_o") else 1.0
                 setattr(self, name, nnx.Param(jnp.full(shape, value, jnp.float32)))
 
+    def initial_state(self, rows: int, dtype: DTypeLike) -> ScanState:
+        """The state before any token. It is float32, whatever the input's `dtype`."""
+        return ScanState.zeros(rows, self.layout)
+
     @jax.named_scope("mixer")
     def __call__(
         self,
@@ -55,6 +61,16 @@ class Mamba3(nnx.Module):
             y, state = mamba3_scan(
                 *operands, starts=starts, initial_state=state, return_state=True, backend=self.backend
             )
+        return self.out_proj(y), state
+
+    @jax.named_scope("mixer")
+    def step(
+        self, x: Float[Array, "rows width"], starts: Bool[Array, " rows"], state: ScanState
+    ) -> tuple[Float[Array, "rows width"], ScanState]:
+        """One token per row, through the decoding kernel."""
+        y, state = mamba3_step(
+            self.in_proj(x), self._weights(), self.layout, state, starts=starts, backend=self.backend
+        )
         return self.out_proj(y), state
 
     def _weights(self) -> ScanWeights:

@@ -1,0 +1,118 @@
+"""The attention mixer: rotary positions, a sliding window within each document, and a cache of fixed size."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, Int32
+
+from hydra_jax.model.attend import Heads, ModelBackend, attend_cudnn, attend_xla, choose_backend, weigh
+from hydra_jax.model.layers import Linear
+
+ROTARY_BASE = 10_000.0
+
+
+class Cache(NamedTuple):
+    """A ring of the latest rotated keys and their values. Position p of a document lies in slot `p % window`."""
+
+    keys: Float[Array, "rows window heads size"]
+    values: Float[Array, "rows window heads size"]
+    seen: Int32[Array, " rows"]
+    """Tokens of the current document so far."""
+
+
+class Attention(nnx.Module):
+    """Multi-head attention over the last `window` tokens of a document, the current one included.
+
+    Queries, keys and values each have their own matrix, so that cuDNN reads them as the matmuls leave them.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        head_size: int,
+        window: int,
+        *,
+        backend: ModelBackend = "auto",
+        output_gain: float = 1.0,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.heads = width // head_size
+        self.head_size = head_size
+        self.window = window
+        self.backend = backend
+        self.query = Linear(width, width, rngs=rngs)
+        self.key = Linear(width, width, rngs=rngs)
+        self.value = Linear(width, width, rngs=rngs)
+        self.out_proj = Linear(width, width, gain=output_gain, rngs=rngs)
+
+    def initial_state(self, rows: int, dtype: DTypeLike) -> Cache:
+        """The cache before any token."""
+        shape = (rows, self.window, self.heads, self.head_size)
+        return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(rows, jnp.int32))
+
+    @jax.named_scope("attention")
+    def __call__(
+        self,
+        x: Float[Array, "rows length width"],
+        starts: Bool[Array, "rows length"] | None = None,
+        cache: Cache | None = None,
+    ) -> tuple[Float[Array, "rows length width"], Cache | None]:
+        """Mixes along the length, starting afresh wherever `starts` is true.
+
+        Given a cache, it carries on from there and returns the next one. Given None, it computes none.
+        """
+        starts = jnp.zeros(x.shape[:2], bool) if starts is None else starts
+        index = jnp.arange(x.shape[1])[None]
+        positions = index - jax.lax.cummax(jnp.where(starts, index, 0 if cache is None else -cache.seen[:, None]), 1)
+        queries, keys, values = self._project(x, positions)
+        reach = jnp.minimum(positions, self.window - 1)
+        if cache is not None:
+            keys = jnp.concatenate([_roll(cache.keys, -cache.seen), keys], axis=1)
+            values = jnp.concatenate([_roll(cache.values, -cache.seen), values], axis=1)
+            mixed = attend_xla(queries, keys, values, reach, self.window)
+            seen = positions[:, -1] + 1
+            cache = Cache(_roll(keys[:, -self.window :], seen), _roll(values[:, -self.window :], seen), seen)
+        elif choose_backend(self.backend, self.head_size, x.dtype).name == "xla":
+            mixed = attend_xla(queries, keys, values, reach, self.window)
+        else:
+            mixed = attend_cudnn(queries, keys, values, reach)
+        return self.out_proj(mixed.reshape(x.shape)), cache
+
+    @jax.named_scope("attention")
+    def step(
+        self, x: Float[Array, "rows width"], starts: Bool[Array, " rows"], cache: Cache
+    ) -> tuple[Float[Array, "rows width"], Cache]:
+        """One token per row. It writes one slot of the cache, and moves nothing else."""
+        positions = jnp.where(starts, 0, cache.seen)
+        query, key, value = self._project(x[:, None], positions[:, None])
+        write = jax.vmap(lambda ring, new, slot: jax.lax.dynamic_update_slice_in_dim(ring, new, slot, 0))
+        slots = positions % self.window
+        cache = Cache(write(cache.keys, key, slots), write(cache.values, value, slots), positions + 1)
+        filled = jnp.arange(self.window)[None, None] <= positions[:, None, None]
+        return self.out_proj(weigh(query, cache.keys, cache.values, filled).reshape(x.shape)), cache
+
+    def _project(self, x: Array, positions: Int[Array, "rows length"]) -> tuple[Heads, Heads, Heads]:
+        shape = (*positions.shape, self.heads, self.head_size)
+        queries, keys, values = (matrix(x).reshape(shape) for matrix in (self.query, self.key, self.value))
+        return _rotate(queries, positions), _rotate(keys, positions), values
+
+
+@jax.checkpoint
+def _rotate(x: Heads, positions: Int[Array, "rows length"]) -> Heads:
+    """Turns channel i with channel i + size / 2, in float32."""
+    pairs = x.shape[-1] // 2
+    rates = (ROTARY_BASE ** -(np.arange(pairs) / pairs)).astype(np.float32)
+    angles = positions[..., None, None].astype(jnp.float32) * rates[None, None, None]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1).astype(x.dtype)
+
+
+def _roll(ring: Array, shifts: Int[Array, " rows"]) -> Array:
+    """Moves each row's slots up by its own shift."""
+    window = ring.shape[1]
+    return jax.vmap(lambda row, shift: row[(jnp.arange(window) - shift) % window])(ring, shifts)

@@ -1,0 +1,33 @@
+"""How large a model is, in parameters and in FLOPs."""
+
+import jax
+
+from hydra_jax.htm_config import HtmConfig
+from hydra_jax.model.language_model import outline, scan_layout
+from hydra_jax.model_config import ModelConfig
+
+
+def parameter_count(config: ModelConfig, branch: HtmConfig | None = None) -> int:
+    """The model's parameters, leaving out the spare columns that align each in-projection."""
+    layout = scan_layout(config)
+    spare = config.mixers.count("M") * config.width * (layout.width - layout.columns["angle"].stop)
+    return int(sum(leaf.size for leaf in jax.tree.leaves(outline(config, branch)[1])) - spare)
+
+
+def flops_per_token(config: ModelConfig, length: int | None = None) -> int:
+    """The FLOPs of training on one token: six for each multiply-add of the forward pass, with none for recomputing.
+
+    A matmul has one multiply-add per weight. The scan has two per rank and element of its state, to write and to read
+    it. Attention has two per channel and visible key, in one document of `length` tokens: by default, one window.
+    """
+    layout, width = scan_layout(config), config.width
+    inner = layout.heads * layout.head_size
+    length = length or config.window
+    window = min(config.window, length)
+    visible = window - window * (window - 1) / (2 * length)
+    mixer = {
+        "M": width * (layout.columns["angle"].stop + inner) + 2 * layout.rank * inner * layout.state_size,
+        "A": 4 * width * width + 2 * width * visible,
+    }
+    blocks = sum(mixer[kind] + 3 * width * config.mlp_width for kind in config.mixers)
+    return round(6 * (blocks + width * config.vocab_size))
