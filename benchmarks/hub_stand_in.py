@@ -4,31 +4,41 @@
 
 It serves the folder as hf://datasets/stand-in/corpus, and deals the folder's parquet files out to the five subsets of
 `nemotron`. A command after `--` runs with HF_ENDPOINT set; with none, it prints the endpoint and serves until Ctrl-C.
-The tests use it too, and make it fail in the ways that the Hub can.
+It takes uploads with any token, and forgets them when it ends. The tests use it too, and make it fail in the ways
+that the Hub can.
 """
 
 import argparse
+import base64
 import hashlib
 import json
 import os
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qs, unquote, urlsplit
 
 NEMOTRON = "nvidia/Nemotron-Pretraining-Specialized-v1.1"
 SUBSETS = ("Code-Concepts", "Multiple-Choice", "Unconditional-Algorithmic", "Formal-Logic", "Economics")
 _ROUTE = re.compile(r"(?:/api)?(?:/datasets)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)")
+_UPLOAD_ROUTES = {
+    "create": re.compile(r"/api/repos/create()"),
+    "preupload": re.compile(r"/api/datasets/([^/]+/[^/]+)/preupload/main"),
+    "batch": re.compile(r"/datasets/([^/]+/[^/]+)\.git/info/lfs/objects/batch"),
+    "object": re.compile(r"/objects/([^/]+/[^/]+)"),
+    "commit": re.compile(r"/api/datasets/([^/]+/[^/]+)/commit/main"),
+}
 
 
 class Request(NamedTuple):
-    route: str  # revision, tree or resolve
+    route: str  # revision, tree, resolve, or one of _UPLOAD_ROUTES
     path: str  # within the repository
     range: str | None
     authorization: str | None
@@ -47,16 +57,30 @@ class StandIn(ThreadingHTTPServer):
         self.retry_after = 1
         self.fault: Callable[[Request], int | str | None] = lambda request: None
         self.gated: dict[str, str] = {}  # repository -> the token that opens it
+        self.private: dict[str, str | None] = {}  # repository -> the authorization that made it
         self.commits: dict[str, dict[str, dict[str, Path]]] = {}  # repository -> commit -> path -> file
         self.requests: list[Request] = []
         self.sent: list[int] = []  # the size of each body of file content
+        self.received: list[str] = []  # the path of each committed file
         self.closing = threading.Event()
+        self.committing = threading.Lock()
+        self.uploads = tempfile.TemporaryDirectory()
 
     def publish(self, repo: str, files: dict[str, Path]) -> str:
         """Makes these files the repository's newest commit, and returns its hash."""
         commit = hashlib.sha1(repr(sorted((name, f.stat().st_size) for name, f in files.items())).encode()).hexdigest()
         self.commits.setdefault(repo, {})[commit] = files
         return commit
+
+    def newest(self, repo: str) -> dict[str, Path]:
+        return list(self.commits[repo].values())[-1]
+
+    def store(self, content: bytes) -> Path:
+        path = Path(self.uploads.name, hashlib.sha256(content).hexdigest())
+        with self.committing:
+            if not path.exists():
+                path.write_bytes(content)
+        return path
 
     def __enter__(self) -> Self:
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -66,6 +90,7 @@ class StandIn(ThreadingHTTPServer):
         self.closing.set()
         self.shutdown()
         self.server_close()
+        self.uploads.cleanup()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -91,7 +116,7 @@ class _Handler(BaseHTTPRequestHandler):
         fault = hub.fault(request)
         if isinstance(fault, int):
             return self._reply(fault, headers={"Retry-After": str(hub.retry_after)} if fault == 429 else {})
-        if repo not in hub.commits:
+        if not self._may_see(repo):
             return self._reply(401, headers={"X-Error-Code": "RepoNotFound"})
         if route == "resolve" and repo in hub.gated and request.authorization != f"Bearer {hub.gated[repo]}":
             return self._reply(401, headers={"X-Error-Code": "GatedRepo"})
@@ -99,12 +124,71 @@ class _Handler(BaseHTTPRequestHandler):
         if (files := hub.commits[repo].get(commit)) is None:
             return self._reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         if route == "revision":
-            return self._reply(200, json.dumps({"id": repo, "sha": commit}).encode(), fault=fault)
+            info = {"id": repo, "sha": commit, "private": repo in hub.private}
+            return self._json(info | {"siblings": [{"rfilename": name} for name in files]}, fault)
         if route == "tree":
             return self._tree(files, path, fault)
         if path not in files:
             return self._reply(404, headers={"X-Error-Code": "EntryNotFound"})
         return self._content(files[path], None if fault == "ignore-range" else request.range, fault)
+
+    def do_POST(self) -> None:
+        hub, path = self.server, urlsplit(self.path).path
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        hub.closing.wait(hub.latency)
+        found = [(route, match[1]) for route, form in _UPLOAD_ROUTES.items() if (match := form.fullmatch(path))]
+        if not found:
+            return self._reply(404)
+        ((route, repo),) = found
+        request = Request(route, "", None, self.headers["Authorization"])
+        hub.requests.append(request)
+        if isinstance(fault := hub.fault(request), int):
+            return self._reply(fault)
+        if route == "object":  # On the Hub this is a signed address, which takes no token.
+            hub.store(body)
+            return self._json({}, fault)
+        if request.authorization is None or (route != "create" and not self._may_see(repo)):
+            return self._reply(401)
+        if route == "create":
+            return self._create(json.loads(body))
+        if route == "commit":
+            return self._commit(repo, [json.loads(line) for line in body.splitlines()], fault)
+        if route == "preupload":  # As on the Hub, binary files go through LFS.
+            modes = {f["path"]: "regular" if f["path"].endswith(".json") else "lfs" for f in json.loads(body)["files"]}
+            files = [{"path": name, "uploadMode": mode, "shouldIgnore": False} for name, mode in modes.items()]
+            return self._json({"files": files}, fault)
+        actions = {"upload": {"href": f"{hub.endpoint}/objects/{repo}"}}
+        return self._json({"objects": [item | {"actions": actions} for item in json.loads(body)["objects"]]}, fault)
+
+    do_PUT = do_POST
+
+    def _may_see(self, repo: str) -> bool:
+        given = self.headers["Authorization"]
+        return repo in self.server.commits and self.server.private.get(repo, given) == given
+
+    def _create(self, wish: dict[str, Any]) -> None:
+        hub, repo = self.server, f"{wish['organization']}/{wish['name']}"
+        with hub.committing:
+            if is_new := repo not in hub.commits:
+                if wish.get("private") or wish.get("visibility") == "private":
+                    hub.private[repo] = self.headers["Authorization"]
+                hub.publish(repo, {})
+        self._reply(200 if is_new else 409, json.dumps({"url": f"{hub.endpoint}/datasets/{repo}"}).encode())
+
+    def _commit(self, repo: str, lines: list[dict[str, Any]], fault: str | None) -> None:
+        hub, added = self.server, {}
+        for line in lines:
+            if line["key"] == "file":
+                added[line["value"]["path"]] = hub.store(base64.b64decode(line["value"]["content"]))
+            elif line["key"] == "lfsFile":
+                added[line["value"]["path"]] = Path(hub.uploads.name, line["value"]["oid"])
+        with hub.committing:
+            commit = hub.publish(repo, hub.newest(repo) | added)
+            hub.received += added
+        self._json({"commitUrl": f"{hub.endpoint}/datasets/{repo}/commit/{commit}", "commitOid": commit}, fault)
+
+    def _json(self, value: object, fault: str | None) -> None:
+        self._reply(200, json.dumps(value).encode(), fault=fault)
 
     def _tree(self, files: dict[str, Path], folder: str, fault: str | None) -> None:
         url, prefix = urlsplit(self.path), f"{folder}/".lstrip("/")

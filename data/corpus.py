@@ -7,10 +7,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from itertools import repeat
 from threading import Event
 from typing import Any
 
+from . import cache
 from .blend import Blend, Entry, read_blend
 from .config import DataConfig
 from .errors import DataError, check_format
@@ -19,6 +21,7 @@ from .locate import locate
 from .readers import MAX_DOCUMENT_BYTES, read_blocks
 from .source import Source
 from .text import head
+from .tokenizer import FORMAT as TOKENIZER_FORMAT
 from .tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -140,10 +143,16 @@ def open_corpus(config: DataConfig, identity: dict[str, Any] | None = None) -> C
 
 
 def make_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
-    """The tokenizer that the config names, whatever its size, or else one trained on a sample of the corpus."""
+    """The tokenizer that the config names, whatever its size, or else one trained on the corpus, and cached."""
     if corpus.config.tokenizer is not None:
         return Tokenizer.from_pretrained(corpus.config.tokenizer, outage_seconds=corpus.config.outage_seconds)
-    return Tokenizer.train(corpus.sample(TOKENIZER_SAMPLE_BYTES), vocab_size)
+    key = digest([TOKENIZER_FORMAT, version("rustbpe"), corpus.identity, TOKENIZER_SAMPLE_BYTES, vocab_size])
+    return cache.load_or_build(
+        "tokenizer",
+        cache.folder("tokenizers") / f"{key}.json",
+        Tokenizer.load,
+        lambda: Tokenizer.train(corpus.sample(TOKENIZER_SAMPLE_BYTES), vocab_size),
+    )
 
 
 def digest(value: object) -> str:

@@ -1,10 +1,14 @@
 """How programs are compiled and cached."""
 
-import os
+import contextlib
+import functools
+import logging
 from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+
+from hydra_jax.data import cache
 
 # XLA picks GPU kernels by timing them, so two compilations can round differently. These leave the choice to cuBLAS.
 REPEATABLE: dict[str, bool | int | float | str] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -13,6 +17,42 @@ REPEATABLE: dict[str, bool | int | float | str] = {"xla_gpu_autotune_level": 0, 
 def enable_cache() -> None:
     """Keeps compiled programs under the user's cache folder, unless JAX already has a folder for them."""
     if jax.config.jax_compilation_cache_dir is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        compilation_cache.set_cache_dir(str(home / "hydra-jax" / "xla"))
+        compilation_cache.set_cache_dir(str(cache.folder("xla")))
         compilation_cache.reset_cache()  # JAX decides at its first compilation whether it has a cache.
+    _watch_lookups()
+
+
+def cache_folder() -> Path | None:
+    """Where JAX keeps compiled programs, or None if it keeps none, or keeps them in a bucket."""
+    place = str(jax.config.jax_compilation_cache_dir or "")
+    return Path(place) if place and "://" not in place and jax.config.jax_enable_compilation_cache else None
+
+
+@functools.cache
+def _watch_lookups() -> None:
+    """JAX tells only its debug log which entries it looks up. This reads that log, and shows no more of it."""
+    logger = logging.getLogger("jax._src.compiler")
+    chosen_level = logger.level
+
+    def watch(record: logging.LogRecord) -> bool:
+        match str(record.msg).lower().partition(" for ")[0], record.args:
+            case "persistent compilation cache hit", (_, str(key)):
+                _looked_up(key, missed=False)
+            case "persistent compilation cache miss", (_, str(key)):
+                _looked_up(key, missed=True)
+        return record.levelno >= (chosen_level or logging.getLogger("jax._src").getEffectiveLevel())
+
+    logger.addFilter(watch)
+    logger.setLevel(logging.DEBUG)
+
+
+def _looked_up(key: str, *, missed: bool) -> None:
+    if (folder := cache_folder()) is None:
+        return
+    entry = folder / f"{key}-cache"
+    cache.note_use(entry)
+    if missed:
+        # If the entry is there, it is damaged, as by a kill while it was written. JAX would never replace it.
+        with contextlib.suppress(OSError):
+            entry.unlink()
+            cache.note_use(entry, damaged=True)

@@ -3,8 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import logging
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
@@ -15,13 +13,11 @@ import rich.progress
 from jaxtyping import Bool, UInt16
 from numpy.typing import ArrayLike
 
-from hydra_jax.data import Corpus, Tokenizer
+from hydra_jax.data import Corpus, Tokenizer, cache
 from hydra_jax.errors import HydraError
 from hydra_jax.htm import storage
 from hydra_jax.htm.folding import fold
 from hydra_jax.htm_config import RetinaConfig
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -118,25 +114,16 @@ def retina_for(
             raise HydraError(f"the retina {source} was built from other {what}: use the same {what}, or a new --out")
         return retina
 
+    def build() -> Retina:
+        tokens = tokenizer.encode_documents(corpus.sample(config.sample_bytes) if config.sample_bytes else [])
+        built = Retina.build(tokens, vocab_size=vocab_size, bos=tokenizer.bos_id, config=config, progress=progress)
+        return dataclasses.replace(built, origin=origin)
+
     if path is not None and Path(path).exists():
         return load(path)
 
     key = _digest([storage.FORMAT, origin, vocab_size, dataclasses.asdict(config)])
-    cached = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "hydra-jax" / "retinas" / f"{key}.npz"
-    retina = None
-    if os.access(cached, os.F_OK):
-        try:
-            retina = load(cached)
-        except HydraError as error:
-            log.warning("Building the retina again, since the cached one is unusable: %s", error)
-    if retina is None:
-        tokens = tokenizer.encode_documents(corpus.sample(config.sample_bytes) if config.sample_bytes else [])
-        built = Retina.build(tokens, vocab_size=vocab_size, bos=tokenizer.bos_id, config=config, progress=progress)
-        retina = dataclasses.replace(built, origin=origin)
-        try:
-            retina.save(cached)
-        except OSError as error:
-            log.warning("The retina is not cached for other runs: cannot write %s (%s).", cached, error.strerror)
+    retina = cache.load_or_build("retina", cache.folder("retinas") / f"{key}.npz", load, build)
     if path is not None:
         retina.save(path)
     return retina
