@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .library_format import byte_alphabet
 from .text import cut
 
 log = logging.getLogger(__name__)
 
-_BOS_NAMES = ("<|bos|>", "<|begin_of_text|>", "<|startoftext|>", "<bos>", "<s>", "<|endoftext|>")
+BOS = "<|bos|>"
+_BOS_NAMES = (BOS, "<|begin_of_text|>", "<|startoftext|>", "<bos>", "<s>", "<|endoftext|>")
 _ENCODE_CHARS = 1 << 18
 _SPACE = "\u2581"
 
@@ -33,18 +35,23 @@ class Pretrained:
             "model": {**definition["model"], "dropout": None},
             **dict.fromkeys(("post_processor", "truncation", "padding")),
         }
-        self._encode = _encoder(definition)
+        self._definition, self._encode = definition, _encoder(definition)
 
         vocabulary = definition["model"]["vocab"]
         ids = vocabulary if isinstance(vocabulary, dict) else {token: i for i, (token, _) in enumerate(vocabulary)}
-        alphabet = _byte_alphabet()
+        alphabet = byte_alphabet()
         pieces = {i: _spell(token, alphabet if byte_level else None) for token, i in ids.items()}
         added = definition.get("added_tokens") or []
         pieces |= {token["id"]: b"" if token["special"] else token["content"].encode() for token in added}
         special = {token["content"]: token["id"] for token in added if token["special"]}
+        if BOS in ids:  # As in a file from `save_for_library`.
+            special[BOS], pieces[ids[BOS]] = ids[BOS], b""
         self.bos_id: int = next((special[name] for name in _BOS_NAMES if name in special), max(pieces) + 1)
         self.pieces = [pieces.get(i, b"") for i in range(max(*pieces, self.bos_id) + 1)]
         self._warned = False
+
+    def definition(self) -> dict[str, Any]:
+        return self._definition
 
     def encode(self, documents: Sequence[str]) -> NDArray[np.int32]:
         texts = [(index == 0, text) for whole in documents for index, text in enumerate(cut(whole, _ENCODE_CHARS))]
@@ -93,12 +100,6 @@ def _without_prefix(step: dict[str, Any] | None) -> dict[str, Any] | None:
     if step["type"] == "Metaspace":
         return {**step, "add_prefix_space": False, "prepend_scheme": "never"}
     return {**step, "add_prefix_space": False} if "add_prefix_space" in step else step
-
-
-def _byte_alphabet() -> dict[str, bytes]:
-    """Byte-level vocabularies write a visible Latin-1 byte as itself, and the others as U+0100 and up."""
-    hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
-    return {chr(256 + hidden.index(byte) if byte in hidden else byte): bytes([byte]) for byte in range(256)}
 
 
 def _spell(token: str, alphabet: dict[str, bytes] | None) -> bytes:

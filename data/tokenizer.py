@@ -18,13 +18,13 @@ from numpy.typing import NDArray
 from .atomic import replacing
 from .errors import DataError, check_format
 from .files import expand
-from .pretrained import Pretrained
+from .library_format import from_ranks
+from .pretrained import BOS, Pretrained
 from .text import cut, repair
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-BOS = "<|bos|>"
 # A run of a million spaces overflows the regex engine in both libraries, and training is quadratic in a word's length.
 _ENCODE_CHARS = 1 << 16
 _TRAIN_CHARS = 1 << 12
@@ -101,6 +101,15 @@ class Tokenizer:
         with replacing(path) as file:
             file.write(json.dumps({**self._stored, "digest": self.digest}).encode())
 
+    def save_for_library(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `tokenizer.json` from which the `tokenizers` library gets the ids that `encode` gives."""
+        with replacing(path) as file:
+            file.write(json.dumps(self._engine.definition(), ensure_ascii=False).encode())
+
+    def spells_like(self, other: Self) -> bool:
+        """Whether every id means the same to both, however each is stored."""
+        return (self.bos_id, self._engine.pieces) == (other.bos_id, other._engine.pieces)
+
     def __reduce__(self) -> tuple[type[Self], tuple[dict[str, Any]]]:
         return type(self), (self._stored,)
 
@@ -137,6 +146,9 @@ class _Tiktoken:
         self.bos_id: int = stored["size"] - 1
         self._pattern, self._ranks = stored["pattern"], {token: rank for rank, token in enumerate(tokens)}
         self._local = threading.local()  # Threads that share an encoding contend for its regex's scratch space.
+
+    def definition(self) -> dict[str, Any]:
+        return from_ranks(self._ranks, self._pattern, BOS, self.bos_id)
 
     def encode(self, documents: Sequence[str]) -> NDArray[np.int32]:
         """Joins ordinary documents into one call, since a call for each would have threads queue for the GIL."""

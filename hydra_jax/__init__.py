@@ -2,17 +2,34 @@
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from hydra_jax.config import Backend, Config, ModelConfig, OptimizerConfig, Precision, preset
 from hydra_jax.errors import HydraError
 from hydra_jax.htm_config import HtmConfig
+from hydra_jax.model_config import Decay
 
 if TYPE_CHECKING:
+    from hydra_jax.data import Tokenizer
     from hydra_jax.inference.trained_model import TrainedModel
+    from hydra_jax.training.dry_run import Plan
     from hydra_jax.training.metrics import Summary
 
-__all__ = ["Config", "HtmConfig", "HydraError", "ModelConfig", "OptimizerConfig", "load", "preset", "train"]
+__all__ = [
+    "Config",
+    "HtmConfig",
+    "HydraError",
+    "ModelConfig",
+    "OptimizerConfig",
+    "dry_run",
+    "export",
+    "import_checkpoint",
+    "load",
+    "preset",
+    "train",
+]
+
+ExportFormat = Literal["safetensors", "nf12", "mamba"]
 
 # JAX takes seconds to import, so it waits for the first call: `--help` and a mistyped flag answer at once.
 
@@ -25,8 +42,71 @@ def train(config: Config) -> "Summary":
     return loop.train(config, began)
 
 
-def load(path: str | Path, dtype: Precision = "float32", *, backend: Backend = "auto") -> "TrainedModel":
-    """Opens the newest weights of the run in the folder `path`, to compute in `dtype`."""
+def dry_run(config: Config) -> "Plan":
+    """What `train` would take: parameters, sharding, memory and communication. It needs neither devices nor data."""
+    from hydra_jax.training.dry_run import plan
+
+    return plan(config)
+
+
+def load(
+    path: str | Path,
+    dtype: Precision = "float32",
+    *,
+    backend: Backend = "auto",
+    tokenizer: "str | Path | Tokenizer | None" = None,
+) -> "TrainedModel":
+    """Opens a model, to compute in `dtype`.
+
+    Args:
+        path: A run (at its newest checkpoint), one of its checkpoints/<step>, an import or an export.
+        tokenizer: For a model that has none: a tokenizer.json, a folder with one, or a Hub model's name.
+    """
     from hydra_jax.inference import loading
 
-    return loading.load(Path(path), dtype, backend)
+    return loading.load(path, dtype, backend, tokenizer)
+
+
+def export(
+    checkpoint: str | Path,
+    out: str | Path,
+    format: ExportFormat = "safetensors",
+    *,
+    dtype: Precision | None = None,
+    no_htm: bool = False,
+    tokenizer: "str | Path | Tokenizer | None" = None,
+    overwrite: bool = False,
+) -> Path:
+    """Writes whatever `load` opens to the new folder `out`, without the training state, and returns that folder.
+
+    Args:
+        format: `nf12` holds the same bfloat16 matrices as `safetensors`, in less space. `mamba` is for `mamba_ssm`.
+        dtype: Precision of the matrices. By default bfloat16, and float32 for `mamba`.
+        no_htm: Leave out the memory branch, which `mamba` cannot hold.
+        tokenizer: As for `load`.
+        overwrite: Replace an earlier import or export in `out`.
+    """
+    from hydra_jax import conversion
+
+    return conversion.export(checkpoint, out, format, dtype, no_htm, tokenizer, overwrite)
+
+
+def import_checkpoint(
+    source: str | Path,
+    out: str | Path,
+    *,
+    decay: Decay | None = None,
+    tokenizer: "str | Path | Tokenizer | None" = None,
+    overwrite: bool = False,
+) -> Path:
+    """Converts a Mamba-3 checkpoint of `mamba_ssm` into the new folder `out`, for `load`, and returns that folder.
+
+    Args:
+        source: A folder, or a Hub model as OWNER/NAME[@REVISION].
+        decay: The decay activation that it was trained with, which its config does not say. By default heavy_tail.
+        tokenizer: As for `load`. By default the source's tokenizer.json, if it has one.
+        overwrite: Replace an earlier import or export in `out`.
+    """
+    from hydra_jax import conversion
+
+    return conversion.import_checkpoint(source, out, decay, tokenizer, overwrite)

@@ -1,11 +1,13 @@
 """The command line. It parses and prints; the work is done by functions that a notebook can call."""
 
 import logging
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 
 from hydra_jax import data
-from hydra_jax.cli import evaluate, generate, inspect_data, train
+from hydra_jax.cli import convert, evaluate, generate, inspect_data, train
 from hydra_jax.errors import HydraError
 
 
@@ -17,13 +19,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "eval": evaluate.run,
         "generate": generate.run,
         "inspect-data": inspect_data.run,
+        "import": convert.run_import,
+        "export": convert.run_export,
     }
     name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "train"
     logging.basicConfig(format="warning: %(message)s")
     try:
         if name not in commands:
             raise HydraError(f"There is no command {name!r}. Choose from {', '.join(commands)}.")
-        commands[name](arguments)
+        try:
+            commands[name](arguments)
+        finally:
+            sys.stdout.flush()  # Now, while a closed pipe can still be caught.
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         print(train.INTERRUPTED if name == "train" else "Interrupted.", file=sys.stderr)
         return 130

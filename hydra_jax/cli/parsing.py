@@ -19,17 +19,19 @@ PROGRAM = "hydra-jax"
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     checkpoint: str
-    """The run's folder."""
+    """A run, one of its checkpoints/<step>, an import or an export."""
     dtype: Precision = "float32"
     """Precision of the computation."""
     backend: Backend = "auto"
     """Kernels to use."""
+    tokenizer: str | None = None
+    """For a model that has none: a tokenizer.json, a folder with one, or a Hub model's name."""
 
     def load(self) -> "TrainedModel":
         from hydra_jax import compilation
 
         compilation.enable_cache()
-        return hydra_jax.load(self.checkpoint, self.dtype, backend=self.backend)
+        return hydra_jax.load(self.checkpoint, self.dtype, backend=self.backend, tokenizer=self.tokenizer)
 
 
 def parse[T](flags: type[T], command: str, arguments: list[str], **options: Any) -> T:

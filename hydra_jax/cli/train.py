@@ -8,25 +8,48 @@ import signal
 import hydra_jax
 from hydra_jax.cli.parsing import PROGRAM, parse, print_fields
 from hydra_jax.config import Config, preset
+from hydra_jax.mesh.request import Request
 from hydra_jax.training import interrupts
 
 INTERRUPTED = "Interrupted. The same command resumes from the last checkpoint."
 DESCRIPTION = """Trains a Mamba-3 language model. The same command again resumes the run.
 
-The other commands, each with its own --help, are eval, generate and inspect-data."""
+The other commands, each with its own --help, are eval, generate, inspect-data, import and export."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Train(Config):
+    dry_run: bool = False
+    """Print the run's size, sharding, memory and communication, and stop. It needs neither the devices nor the data."""
 
 
 def run(arguments: list[str]) -> None:
-    first_pass = argparse.ArgumentParser(PROGRAM, add_help=False, allow_abbrev=False)
-    first_pass.add_argument("--preset", default="tiny")
-    defaults = preset(first_pass.parse_known_args(arguments)[0].preset)
-    config = parse(Config, "[train]", arguments, default=defaults, description=DESCRIPTION)
+    defaults = _Train(**vars(_defaults(arguments)))
+    flags = vars(parse(_Train, "[train]", arguments, default=defaults, description=DESCRIPTION))
+    is_dry, config = flags.pop("dry_run"), Config(**flags)
+    if is_dry:
+        print_fields(dataclasses.asdict(hydra_jax.dry_run(config)))
+        return
     with interrupts.handling(signal.SIGINT, _exit_at_once):
         summary = dataclasses.asdict(hydra_jax.train(config))
-    sample = summary.pop("sample")
-    print()
-    print_fields(summary)
-    print(f"\nsample:\n{sample}")
+    import jax
+
+    if jax.process_index() == 0:
+        sample = summary.pop("sample")
+        print()
+        print_fields(summary)
+        print(f"\nsample:\n{sample}")
+
+
+def _defaults(arguments: list[str]) -> Config:
+    """`tiny` on the sample, or on a mesh of GPUs `base` on Nemotron. `tiny` keeps the sample anywhere."""
+    first_pass = argparse.ArgumentParser(PROGRAM, add_help=False, allow_abbrev=False)
+    first_pass.add_argument("--preset")
+    first_pass.add_argument("--mesh")
+    given = first_pass.parse_known_args(arguments)[0]
+    if given.mesh is None or Request.parse(given.mesh).is_cpu or given.preset == "tiny":
+        return preset("tiny" if given.preset is None else given.preset)
+    return preset("base" if given.preset is None else given.preset, data="nemotron")
 
 
 def _exit_at_once(*_: object) -> None:

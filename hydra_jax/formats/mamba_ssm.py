@@ -1,64 +1,135 @@
-"""Weights in the layout of the official `mamba_ssm` package."""
+"""Weights in the layout of the official `mamba_ssm` package. Converting only moves entries about, and adds zeros."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from flax import traverse_util
 from numpy.typing import NDArray
 
-from hydra_jax.config import ModelConfig
+from hydra_jax.errors import HydraError
+from hydra_jax.formats.mamba_config import MLP_MULTIPLE, round_up
+from hydra_jax.formats.tensors import Tensors, check_shapes, is_matrix
 from hydra_jax.model import Weights
 from hydra_jax.model.language_model import scan_layout
+from hydra_jax.model_config import ModelConfig
 from pallas_kernels.mamba3 import ScanLayout
 
+EMBEDDING, HEAD = "backbone.embedding.weight", "lm_head.weight"
 
-def from_state_dict(tensors: Mapping[str, NDArray[Any]], config: ModelConfig) -> Weights:
-    """Our float32 weights from the state dict of an official SISO language model."""
+type _Move = Callable[[NDArray[Any]], NDArray[Any]]
 
-    def read(name: str) -> NDArray[np.float32]:
-        return np.asarray(tensors[name], np.float32)
 
-    layout = scan_layout(config)
-    channels, columns = _channel_order(layout), _column_order(layout)
+class _Link(NamedTuple):
+    """One weight: its place in our tree, its official name and shape, and how to get each form from the other."""
 
-    def block(prefix: str) -> Weights:
-        in_proj = read(f"{prefix}.mixer.in_proj.weight").T[:, columns]
-        return {
-            "mixer_norm": {"scale": read(f"{prefix}.norm.weight")},
-            "mixer": {
-                "in_proj": {"kernel": np.pad(in_proj, ((0, 0), (0, layout.width - len(columns))))},
-                "out_proj": {"kernel": read(f"{prefix}.mixer.out_proj.weight").T},
-                "dt_bias": read(f"{prefix}.mixer.dt_bias"),
-                "D": read(f"{prefix}.mixer.D"),
-                "B_bias": read(f"{prefix}.mixer.B_bias").squeeze(1)[:, channels],
-                "C_bias": read(f"{prefix}.mixer.C_bias").squeeze(1)[:, channels],
-                "B_norm": read(f"{prefix}.mixer.B_norm.weight")[channels],
-                "C_norm": read(f"{prefix}.mixer.C_norm.weight")[channels],
-            },
-            "mlp_norm": {"scale": read(f"{prefix}.norm2.weight")},
-            "mlp": {
-                "up": {"kernel": read(f"{prefix}.mlp.fc1.weight").T},
-                "down": {"kernel": read(f"{prefix}.mlp.fc2.weight").T},
-            },
-        }
+    keys: tuple[str | int, ...]
+    name: str
+    shape: tuple[int, ...]
+    to_ours: _Move = np.asarray
+    to_theirs: _Move = np.asarray
 
-    return {
-        "embedding": read("backbone.embedding.weight"),
-        "blocks": {layer: block(f"backbone.layers.{layer}") for layer in range(config.layers)},
-        "final_norm": {"scale": read("backbone.norm_f.weight")},
-        **({} if config.tie_embeddings else {"head": read("lm_head.weight")}),
+
+def from_state_dict(tensors: Tensors, config: ModelConfig, origin: object = "the state dict") -> Weights:
+    """Our float32 weights from the state dict of an official language model."""
+    if config.tie_embeddings:
+        tensors = _without_tied_head(tensors, origin)
+    links = list(_links(config))
+    check_shapes(tensors, {link.name: link.shape for link in links}, origin)
+    flat = {link.keys: np.asarray(link.to_ours(tensors[link.name]), np.float32, order="C") for link in links}
+    weights: Weights = traverse_util.unflatten_dict(flat)
+    return weights
+
+
+def to_state_dict(weights: Weights, config: ModelConfig, matrices: str = "float32") -> Tensors:
+    """The official state dict of a backbone, with its matrices in the dtype `matrices`."""
+    flat = traverse_util.flatten_dict(weights)
+    tensors = {
+        link.name: link.to_theirs(np.asarray(flat[link.keys], matrices if is_matrix(link.keys) else np.float32))
+        for link in _links(config)
     }
+    return {HEAD: tensors[EMBEDDING]} | tensors
+
+
+def _without_tied_head(tensors: Tensors, origin: object) -> Tensors:
+    """A file may hold a tied matrix under either name, or both."""
+    if HEAD not in tensors:
+        return tensors
+    others = {name: tensor for name, tensor in tensors.items() if name != HEAD}
+    if not np.array_equal(others.setdefault(EMBEDDING, tensors[HEAD]), tensors[HEAD], equal_nan=True):
+        raise HydraError(f"{HEAD} differs from {EMBEDDING} in {origin}. Set tie_embeddings to false in its config.")
+    return others
+
+
+def _links(config: ModelConfig) -> Iterator[_Link]:
+    table = (config.vocab_size, config.width)
+    yield _Link(("embedding",), EMBEDDING, table)
+    block = [_Link(("mixer_norm", "scale"), "norm.weight", (config.width,))]
+    block += (link._replace(keys=("mixer", *link.keys), name=f"mixer.{link.name}") for link in _mixer_links(config))
+    block += _mlp_links(config) if config.mlp_width else []
+    for layer in range(config.layers):
+        for link in block:
+            yield link._replace(keys=("blocks", layer, *link.keys), name=f"backbone.layers.{layer}.{link.name}")
+    yield _Link(("final_norm", "scale"), "backbone.norm_f.weight", (config.width,))
+    if not config.tie_embeddings:
+        yield _Link(("head",), HEAD, table)
+
+
+def _mixer_links(config: ModelConfig) -> Iterator[_Link]:
+    layout = scan_layout(config)
+    channels, columns, shapes = _channel_order(layout), _column_order(layout), layout.weight_shapes
+    inner, back = layout.heads * layout.head_size, np.argsort(channels)
+    yield _Link(
+        ("in_proj", "kernel"),
+        "in_proj.weight",
+        (len(columns), config.width),
+        lambda weight: np.pad(weight[columns], ((0, layout.width - len(columns)), (0, 0))).T,
+        lambda kernel: kernel.T[np.argsort(columns)],
+    )
+    yield _Link(("out_proj", "kernel"), "out_proj.weight", (config.width, inner), np.transpose, np.transpose)
+    for field in "BC":
+        yield _Link(
+            (f"{field}_bias",),
+            f"{field}_bias",
+            (layout.heads, layout.rank, layout.state_size),
+            lambda bias: bias[..., channels].reshape(shapes["B_bias"]),
+            lambda bias: bias[..., back].reshape(layout.heads, layout.rank, -1),
+        )
+        yield _Link((f"{field}_norm",), f"{field}_norm.weight", back.shape, lambda x: x[channels], lambda x: x[back])
+    for name in ("dt_bias", "D", "mimo_x", "mimo_z", "mimo_o", "out_norm"):
+        if name in shapes:
+            yield _Link((name,), "norm.weight" if name == "out_norm" else name, shapes[name])
+
+
+def _mlp_links(config: ModelConfig) -> list[_Link]:
+    """The official MLP is a multiple of 128 wide, so ours may need further channels. Zeros there change nothing."""
+    width, hidden = config.width, config.mlp_width
+    spare = ((0, 0), (0, round_up(hidden, MLP_MULTIPLE) - hidden))
+
+    def up(kernel: NDArray[Any]) -> NDArray[Any]:
+        return np.pad(kernel.reshape(2 * width, hidden), spare).reshape(width, -1).T
+
+    return [
+        _Link(("mlp_norm", "scale"), "norm2.weight", (width,)),
+        _Link(("mlp", "up", "kernel"), "mlp.fc1.weight", (2 * hidden, width), np.transpose, up),
+        _Link(("mlp", "down", "kernel"), "mlp.fc2.weight", (width, hidden), np.transpose, lambda x: np.pad(x.T, spare)),
+    ]
 
 
 def _channel_order(layout: ScanLayout) -> NDArray[np.int64]:
-    """The official channel of B or C behind each of ours. They turn channels (2i, 2i + 1); we turn (i, i + angles)."""
-    order = np.arange(layout.state_size)
-    turning = 2 * layout.angles
-    return np.concatenate([order[:turning:2], order[1:turning:2], order[turning:]])
+    """The official channel of B or C behind each of ours.
+
+    We turn channel i with i + angles. The official SISO turns 2i with 2i + 1, and MIMO i with i + state_size / 2.
+    """
+    pairs = np.arange(layout.angles)
+    turning = np.concatenate(
+        [2 * pairs, 2 * pairs + 1] if layout.rank == 1 else [pairs, pairs + layout.state_size // 2]
+    )
+    return np.concatenate([turning, np.setdiff1d(np.arange(layout.state_size), turning)])
 
 
 def _column_order(layout: ScanLayout) -> NDArray[np.int64]:
     order = np.arange(layout.columns["angle"].stop)
-    for name in "BC":
-        order[layout.columns[name]] = layout.columns[name].start + _channel_order(layout)
+    for span in (layout.columns["B"], layout.columns["C"]):
+        order[span] = order[span].reshape(-1, layout.state_size)[:, _channel_order(layout)].ravel()
     return order

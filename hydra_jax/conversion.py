@@ -1,0 +1,61 @@
+"""Imports and exports: from any folder that holds a model to any format."""
+
+import os
+from pathlib import Path
+from typing import get_args
+
+from hydra_jax import ExportFormat
+from hydra_jax.config import Precision
+from hydra_jax.data import Tokenizer
+from hydra_jax.data.files import expand
+from hydra_jax.errors import HydraError
+from hydra_jax.formats import mamba_folder, model_folder, sealed_folder
+from hydra_jax.inference import loading
+from hydra_jax.model_config import Decay
+
+
+def export(
+    checkpoint: str | Path,
+    out: str | Path,
+    format: ExportFormat,
+    dtype: Precision | None,
+    no_htm: bool,
+    tokenizer: str | Path | Tokenizer | None,
+    overwrite: bool,
+) -> Path:
+    dtype = dtype or ("float32" if format == "mamba" else "bfloat16")
+    loading.check_choice("format", format, get_args(ExportFormat))
+    loading.check_choice("dtype", dtype, get_args(Precision))
+    if format == "nf12" and dtype != "bfloat16":
+        raise HydraError("NF12 stores bfloat16 matrices. Leave out --dtype, or export as safetensors.")
+    folder = _destination(checkpoint, out, overwrite)
+    stored = loading.read(expand(checkpoint), tokenizer)
+    if no_htm:
+        stored = stored.without_branch()
+    if format == "mamba":
+        mamba_folder.write(stored, folder, dtype, overwrite=overwrite)
+    else:
+        model_folder.write(stored, folder, "nf12" if format == "nf12" else dtype, overwrite=overwrite)
+    return folder
+
+
+def import_checkpoint(
+    source: str | Path, out: str | Path, decay: Decay | None, tokenizer: str | Path | Tokenizer | None, overwrite: bool
+) -> Path:
+    if decay is not None:
+        loading.check_choice("decay", decay, get_args(Decay))
+    folder = _destination(source, out, overwrite)
+    if model_folder.is_model_folder(expand(source)):
+        raise HydraError(f"{source} needs no import. Give it to --checkpoint or --init-from as it is.")
+    stored = mamba_folder.read(os.fspath(source), decay, loading.find_tokenizer(tokenizer))
+    model_folder.write(stored, folder, "float32", overwrite=overwrite)
+    return folder
+
+
+def _destination(source: str | Path, out: str | Path, overwrite: bool) -> Path:
+    """Checked before anything is read, which may take minutes."""
+    folder = expand(out)
+    if folder.resolve() == expand(source).resolve():
+        raise HydraError(f"{folder} is the folder to read from. Give --out another.")
+    sealed_folder.check_free(folder, overwrite)
+    return folder
