@@ -12,6 +12,7 @@ import hydra_jax
 from hydra_jax import compilation, htm
 from hydra_jax.htm import lookahead
 from hydra_jax.inference import evaluation, generation
+from hydra_jax.inference.sampling import Sampler
 from hydra_jax.model.language_model import assemble, outline
 from hydra_jax.training import synthetic
 from hydra_jax.training.step import compile_step, initial_state, trace_step
@@ -115,10 +116,11 @@ def test_validating_and_sampling_lower_for_cuda_on_the_pallas_kernels(monkeypatc
     config = hydra_jax.preset("base")
     codes = htm.state_shapes(config.htm, config.model.vocab_size).codes
     model = assemble(*outline(config.model, config.htm, dtype="bfloat16", backend="pallas"), codes)
-    rows, prompt = np.zeros((16, 2049), np.int32), np.zeros((1, 1), np.int32)
+    rows, token, flag = np.zeros((16, 2049), np.int32), np.zeros(1, np.int32), np.zeros(1, bool)
+    context = generation._begin.eval_shape(model, token, flag)
     for traced in (
         evaluation._token_losses.trace(model, rows, 0),
-        generation._sample.trace(model, prompt, prompt == 0, 0, 0.8, 0, count=64),
+        generation._decode.trace(model, context, Sampler(9, 0.8, (5, 0.9), 0), flag, 0, 0, 0, 64),
     ):
         assert "custom_call @mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 

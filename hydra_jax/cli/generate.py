@@ -2,12 +2,14 @@
 
 import dataclasses
 
+import tyro
+
 from hydra_jax.cli.parsing import ModelFlags, parse
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Generate(ModelFlags):
-    """Continues a prompt with a run's newest checkpoint, and prints the continuation."""
+    """Continues a prompt with a run's newest checkpoint, and prints the continuation as it grows."""
 
     prompt: str = ""
     """The start of the document."""
@@ -15,10 +17,27 @@ class _Generate(ModelFlags):
     """Most tokens to add."""
     temperature: float = 0.8
     """0 takes the likeliest token, and 1 samples the model's own distribution."""
+    top_k: int | None = None
+    """Samples among only this many of the likeliest tokens."""
+    top_p: float = 1.0
+    """Samples among only the fewest of those that hold this share of their probability."""
     seed: int = 0
     """Seeds the sampling."""
+    stop: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """Ends the text just before this string. Repeat the flag for several."""
 
 
 def run(arguments: list[str]) -> None:
     flags = parse(_Generate, "generate", arguments)
-    print(flags.load().generate([flags.prompt], flags.max_tokens, flags.temperature, seed=flags.seed)[0])
+    pieces = flags.load().stream(
+        flags.prompt,
+        flags.max_tokens,
+        flags.temperature,
+        top_k=flags.top_k,
+        top_p=flags.top_p,
+        seed=flags.seed,
+        stop=flags.stop,
+    )
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print()

@@ -1,68 +1,133 @@
-"""Sampling: one pass over the prompts, then a loop of one-token steps, all in one program on the device."""
+"""Generation on the device: the prompts go through the scan in pieces, then a loop steps through blocks of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import NDArray
 
 from hydra_jax.compilation import REPEATABLE
+from hydra_jax.inference.sampling import Sampler
 from hydra_jax.model import LanguageModel
 from hydra_jax.model.language_model import States
 from pallas_kernels.temporal_memory import Regions
 
-MIN_PREFILL = 64
+PIECES = (64, 256, 1024)  # The only lengths that a prefill compiles for.
+MAX_BLOCK = 128
+NO_TOKEN = -1
 
-type _Carry = tuple[Array, Array, States, Regions | None]
+
+class Context(NamedTuple):
+    """Each row's newest token, and all that the model keeps of those before it."""
+
+    token: Int[Array, " rows"]
+    start: Bool[Array, " rows"]
+    states: States
+    regions: Regions | None
 
 
 def generate(
     model: LanguageModel,
     prompts: Sequence[NDArray[np.int32]],
-    bos: int,
-    vocab: int,
     count: int,
-    temperature: float,
-    seed: int,
-) -> list[list[int]]:
-    """`count` new ids after each prompt, all below `vocab`."""
-    # Prompts are padded on the left to a power of two, so few lengths compile. A start flag hides the padding.
-    prefill = max(map(len, prompts)) - 1
-    length = 1 + (max(MIN_PREFILL, 1 << (prefill - 1).bit_length()) if prefill else 0)
-    tokens = np.stack([np.pad(prompt, (length - len(prompt), 0)) for prompt in prompts])
-    starts = (tokens == bos) | (np.arange(length) == np.array([[length - len(prompt)] for prompt in prompts]))
-    new: list[list[int]] = _sample(model, tokens, starts, bos, vocab, float(temperature), seed, count=count).tolist()
-    return new
+    sampler: Sampler,
+    *,
+    bos: int,
+    end: int = NO_TOKEN,
+    block: int = MAX_BLOCK,
+) -> Iterator[NDArray[np.int32]]:
+    """Up to `count` new ids after each prompt, as arrays of [rows, at most `block`]. Each is computed when asked for.
+
+    `bos` starts a document. The ids stop early once every row has had `end`.
+    """
+    if not prompts or not count:
+        return
+    model = narrowed(model)
+    context, ended = prefill(model, prompts, bos), np.zeros(len(prompts), bool)
+    for first in range(0, count, block):
+        size = min(block, count - first)
+        context, new = _decode(model, context, sampler, ended, bos, end, first, size)
+        ids = np.asarray(new)
+        ids = ids[:, ids[0] != NO_TOKEN]
+        yield ids
+        ended = ended | (ids == end).any(axis=1)
+        if ended.all():
+            return
 
 
-@jax.jit(static_argnames="count", compiler_options=REPEATABLE)
-def _sample(
+def narrowed(model: LanguageModel) -> LanguageModel:
+    """The model with its matrices in the dtype that it computes in, which it would otherwise convert at every token."""
+
+    def narrow(path: jax.tree_util.KeyPath, weight: Array) -> Array:
+        is_matrix = {"kernel", "embedding", "head"} & {getattr(key, "name", None) for key in path}
+        return weight.astype(model.dtype) if is_matrix else weight
+
+    narrow_model: LanguageModel = jax.tree.map_with_path(narrow, model)
+    return narrow_model
+
+
+def prefill(model: LanguageModel, prompts: Sequence[NDArray[np.int32]], bos: int) -> Context:
+    """The context whose newest tokens are the prompts' last."""
+    # With the padding and the odd piece on the left, a prompt is cut at the same places whatever else is in the batch.
+    whole, rest = divmod(max(map(len, prompts)) - 1, PIECES[-1])
+    sizes = [min(size for size in PIECES if size >= rest)] * bool(rest) + [PIECES[-1]] * whole
+    tokens = np.stack([np.pad(ids, (sum(sizes) + 1 - len(ids), 0), constant_values=NO_TOKEN) for ids in prompts])
+    starts = (tokens == bos) | np.pad(tokens[:, :-1] == NO_TOKEN, ((0, 0), (1, 0)), constant_values=True)
+    context: Context = _begin(model, tokens[:, -1], starts[:, -1])
+    for size, stop in zip(sizes, np.cumsum(sizes), strict=True):
+        context = _read(model, context, tokens[:, stop - size : stop], starts[:, stop - size : stop])
+    return context
+
+
+def step(model: LanguageModel, context: Context) -> tuple[Float[Array, "rows vocab"], States, Regions | None]:
+    """The logits after the newest token, and the states and regions that have read it."""
+    features, states = model.step(context.token, context.start, context.states)
+    recalled, regions = model.recall_from(context.token[:, None], context.start[:, None], context.regions)
+    return model.logits(features[:, None], model.mixture(features[:, None], recalled))[:, 0], states, regions
+
+
+@jax.jit(keep_unused=True)  # So that the context lies where the model does.
+def _begin(model: LanguageModel, token: Int[Array, " rows"], start: Bool[Array, " rows"]) -> Context:
+    return Context(token, start, model.initial_states(len(token)), model.initial_regions(len(token)))
+
+
+@jax.jit(donate_argnames="context", compiler_options=REPEATABLE)
+def _read(
+    model: LanguageModel, context: Context, tokens: Int[Array, "rows length"], starts: Bool[Array, "rows length"]
+) -> Context:
+    """Reads tokens that come before the newest. The memory skips the padding, and a start hides it from the layers."""
+    _, states = model.features(jnp.maximum(tokens, 0), starts, context.states)
+    _, regions = model.recall_from(tokens, starts, context.regions)
+    return context._replace(states=states, regions=regions)
+
+
+@jax.jit(donate_argnames="context", compiler_options=REPEATABLE)
+def _decode(
     model: LanguageModel,
-    tokens: Int[Array, "rows length"],
-    starts: Bool[Array, "rows length"],
+    context: Context,
+    sampler: Sampler,
+    ended: Bool[Array, " rows"],
     bos: int,
-    vocab: int,
-    temperature: float,
-    seed: int,
-    count: int,
-) -> Int[Array, "rows count"]:
-    states, regions = model.initial_states(len(tokens)), model.initial_regions(len(tokens))
-    if tokens.shape[1] > 1:
-        _, states = model.features(tokens[:, :-1], starts[:, :-1], states)
-        _, regions = model.recall_from(tokens[:, :-1], starts[:, :-1], regions)
+    end: int,
+    first: int,
+    size: int,
+) -> tuple[Context, Int[Array, "rows block"]]:
+    """New tokens `first` to `first + size`, or until all rows have ended, with `NO_TOKEN` after them."""
 
-    def step(carry: _Carry, index: Array) -> tuple[_Carry, Array]:
-        token, start, states, regions = carry
-        features, states = model.features(token, start, states)
-        recalled, regions = model.recall_from(token, start, regions)
-        logits = model.logits(features, model.mixture(features, recalled))
-        logits = jnp.where(jnp.arange(logits.shape[-1]) < vocab, logits, -jnp.inf)
-        # The Gumbel-max rule, scaled so that a temperature of zero is greedy.
-        noise = jax.random.gumbel(jax.random.fold_in(jax.random.key(seed), index), logits.shape)
-        token = jnp.argmax(logits + temperature * noise, axis=-1)
-        return (token, token == bos, states, regions), token[:, 0]
+    def is_unfinished(carry: tuple[Array, Array, Context, Array]) -> Array:
+        index, ended, *_ = carry
+        return (index < size) & ~ended.all()
 
-    _, new = jax.lax.scan(step, (tokens[:, -1:], starts[:, -1:], states, regions), jnp.arange(count))
-    return new.T
+    def advance(carry: tuple[Array, Array, Context, Array]) -> tuple[Array, Array, Context, Array]:
+        index, ended, context, new = carry
+        logits, states, regions = step(model, context)
+        token = sampler.pick(logits, first + index)
+        context = Context(token, token == bos, states, regions)
+        return index + 1, ended | (token == end), context, new.at[:, index].set(token)
+
+    new = jnp.full((len(ended), MAX_BLOCK), NO_TOKEN, jnp.int32)
+    *_, context, new = jax.lax.while_loop(is_unfinished, advance, (jnp.int32(0), ended, context, new))
+    return context, new

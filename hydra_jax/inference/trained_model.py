@@ -1,9 +1,8 @@
 """A model together with its tokenizer: what `hydra_jax.load` returns."""
 
-import itertools
-import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import SupportsFloat, SupportsIndex
+from typing import SupportsIndex
 
 import jax
 import numpy as np
@@ -14,7 +13,11 @@ from hydra_jax.compilation import REPEATABLE
 from hydra_jax.data import Tokenizer
 from hydra_jax.errors import HydraError
 from hydra_jax.inference import evaluation, generation
+from hydra_jax.inference.continuation import continuations
+from hydra_jax.inference.sampling import Sampler
 from hydra_jax.model import LanguageModel
+
+WATCHED_BLOCK = 8  # Tokens between looks at the text, to print it or to find a stop string.
 
 
 class TrainedModel:
@@ -43,20 +46,63 @@ class TrainedModel:
         return evaluation.evaluate(self.module, tokenizer, _strings(documents, "documents"), batch, self.length)
 
     def generate(
-        self, prompts: Sequence[str], max_tokens: int = 32, temperature: float = 0.0, *, seed: int = 0
+        self,
+        prompts: Sequence[str],
+        max_tokens: int = 32,
+        temperature: float = 0.0,
+        *,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+        stop: Sequence[str] = (),
     ) -> list[str]:
-        """Continues each prompt as the start of a document, for `max_tokens` or until the model starts another."""
-        tokenizer = self.require_tokenizer()
-        bos = tokenizer.bos_id
-        ids = [[bos, *tokenizer.encode(prompt)] for prompt in _strings(prompts, "prompts")]
-        rows = self._generate(ids, max_tokens, temperature, seed, tokenizer.vocab_size)
-        return [tokenizer.decode(itertools.takewhile(lambda token: token != bos, row)) for row in rows]
+        """Continues each prompt as the start of a document, for `max_tokens` or until the model starts another.
+
+        Args:
+            prompts: The texts, which run as one batch.
+            max_tokens: Most tokens to add to each.
+            temperature: Divides the logits. Zero is greedy.
+            top_k: Samples among only this many of the likeliest tokens.
+            top_p: Samples among only the fewest of those that hold this share of their probability.
+            seed: Seeds the sampling.
+            stop: A continuation ends just before the first of these that it completes.
+        """
+        sampler = self._text_sampler(temperature, top_k, top_p, seed)
+        blocks = self._texts(prompts, max_tokens, sampler, stop, streaming=False)
+        return ["".join(pieces) for pieces in zip(*blocks, strict=True)]
+
+    def stream(
+        self,
+        prompt: str,
+        max_tokens: int = 32,
+        temperature: float = 0.0,
+        *,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+        stop: Sequence[str] = (),
+    ) -> Iterator[str]:
+        """What `generate` gives for one prompt, in pieces of whole characters, each computed when it is asked for."""
+        if not isinstance(prompt, str):
+            raise HydraError(f"prompt must be one string, not of type {type(prompt).__name__}.")
+        sampler = self._text_sampler(temperature, top_k, top_p, seed)
+        return (piece for (piece,) in self._texts([prompt], max_tokens, sampler, stop, streaming=True) if piece)
 
     def generate_tokens(
-        self, prompts: Sequence[Sequence[int]], max_tokens: int = 32, temperature: float = 0.0, *, seed: int = 0
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_tokens: int = 32,
+        temperature: float = 0.0,
+        *,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
     ) -> list[list[int]]:
-        """Exactly `max_tokens` new ids after each prompt. No BOS is added, and a temperature of zero is greedy."""
-        return self._generate(prompts, max_tokens, temperature, seed, self.module.config.vocab_size)
+        """Exactly `max_tokens` new ids after each prompt, sampled as in `generate`. No BOS is added."""
+        sampler = Sampler.checked(self.module.config.vocab_size, temperature, top_k, top_p, seed)
+        ids = [self._ids(prompt, "Each prompt", ["length"]) for prompt in prompts]
+        blocks = list(generation.generate(self.module, ids, _count(max_tokens), sampler, bos=self._bos))
+        return np.hstack(blocks).tolist() if blocks else [[] for _ in ids]
 
     def require_tokenizer(self) -> Tokenizer:
         """The tokenizer, or an error that says how to attach one."""
@@ -69,21 +115,24 @@ class TrainedModel:
 
     @property
     def _bos(self) -> int:
-        return -1 if self.tokenizer is None else self.tokenizer.bos_id
+        return generation.NO_TOKEN if self.tokenizer is None else self.tokenizer.bos_id
 
-    def _generate(
-        self, prompts: Sequence[Sequence[int]], max_tokens: int, temperature: float, seed: int, vocab: int
-    ) -> list[list[int]]:
-        if not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
-            raise HydraError(f"max_tokens must be an integer, zero or more, not {max_tokens!r}.")
-        if not isinstance(temperature, SupportsFloat) or not 0 <= temperature < math.inf:
-            raise HydraError(f"temperature must be a number, zero or more, not {temperature!r}.")
-        if not isinstance(seed, SupportsIndex) or not 0 <= seed < 2**31:
-            raise HydraError(f"seed must be an integer between 0 and {2**31 - 1}, not {seed!r}.")
-        ids = [self._ids(prompt, "Each prompt", ["length"]) for prompt in prompts]
-        if not ids or not max_tokens:
-            return [[] for _ in ids]
-        return generation.generate(self.module, ids, self._bos, vocab, max_tokens, temperature, seed)
+    def _text_sampler(self, temperature: float, top_k: int | None, top_p: float, seed: int) -> Sampler:
+        """A model's vocabulary may be padded past its tokenizer's, with ids that have no text."""
+        return Sampler.checked(self.require_tokenizer().vocab_size, temperature, top_k, top_p, seed)
+
+    def _texts(
+        self, prompts: Sequence[str], max_tokens: int, sampler: Sampler, stop: Sequence[str], *, streaming: bool
+    ) -> Iterator[list[str]]:
+        """Checks the arguments now, and then gives each row's new text block by block."""
+        tokenizer, bos, stop = self.require_tokenizer(), self._bos, list(_strings(stop, "stop"))
+        if "" in stop:
+            raise HydraError("A stop string must not be empty, or it would end every text at once. Leave it out.")
+        encoded = ([bos, *tokenizer.encode(prompt)] for prompt in _strings(prompts, "prompts"))
+        ids = [self._ids(prompt, "Each prompt", ["length"]) for prompt in encoded]
+        block = WATCHED_BLOCK if streaming or stop else generation.MAX_BLOCK
+        blocks = generation.generate(self.module, ids, _count(max_tokens), sampler, bos=bos, end=bos, block=block)
+        return continuations(blocks, len(ids), tokenizer, stop)
 
     def _ids(self, tokens: ArrayLike, name: str, axes: list[str]) -> NDArray[np.int32]:
         """Checks ids on the host, since a device would silently clamp one that is out of range."""
@@ -100,9 +149,17 @@ class TrainedModel:
         return ids.astype(np.int32)
 
 
+def _count(max_tokens: int) -> int:
+    if not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
+        raise HydraError(f"max_tokens must be an integer, zero or more, not {max_tokens!r}.")
+    return operator.index(max_tokens)
+
+
 def _strings(texts: Iterable[str], name: str) -> Iterator[str]:
     if isinstance(texts, str):
         raise HydraError(f"{name} must be a list of strings. Put the one string in a list.")
+    if not isinstance(texts, Iterable):
+        raise HydraError(f"{name} must be a list of strings, not {texts!r}.")
     for index, text in enumerate(texts):
         if not isinstance(text, str):
             raise HydraError(f"{name} must be a list of strings, but item {index} is of type {type(text).__name__}.")

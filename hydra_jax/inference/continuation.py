@@ -1,0 +1,52 @@
+"""Turning new ids into text as they arrive."""
+
+import codecs
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hydra_jax.data import Tokenizer
+
+
+def continuations(
+    blocks: Iterable[NDArray[np.int32]], rows: int, tokenizer: Tokenizer, stop: Sequence[str]
+) -> Iterator[list[str]]:
+    """Each row's next piece of text, for each block of ids. It takes no more blocks once every row has ended."""
+    texts = [_Continuation(tokenizer, stop) for _ in range(rows)]
+    for block in blocks:
+        yield [text.extend(ids) for text, ids in zip(texts, block.tolist(), strict=True)]
+        if all(text.ended for text in texts):
+            return
+    yield [text.extend([], last=True) for text in texts]
+
+
+class _Continuation:
+    """Text that ends at the next document or before a stop string. It is the same however the ids are cut up.
+
+    Attributes:
+        ended: Whether later ids add nothing.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
+        self.ended = False
+        self._tokenizer = tokenizer
+        self._stop = stop
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def extend(self, ids: list[int], *, last: bool = False) -> str:
+        """The text that these ids settle. A part of a character, or what may begin a stop string, waits for more."""
+        if self.ended:
+            return ""
+        if self._tokenizer.bos_id in ids:
+            ids, last = ids[: ids.index(self._tokenizer.bos_id)], True
+        text = self._held + self._decoder.decode(self._tokenizer.decode_bytes(ids), final=last)
+        matches = [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]
+        if matches or last:
+            self.ended = True
+            return text[: min(matches)[1]] if matches else text
+        begun = (size for stop in self._stop for size in range(len(stop)) if text.endswith(stop[:size]))
+        settled = len(text) - max(begun, default=0)
+        self._held = text[settled:]
+        return text[:settled]

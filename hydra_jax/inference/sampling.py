@@ -1,0 +1,63 @@
+"""Choosing the next token from a model's logits."""
+
+import math
+import operator
+from typing import NamedTuple, Self, SupportsFloat, SupportsIndex
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from hydra_jax.errors import HydraError
+
+TEMPERATURE_LIMIT = 1e30  # Dividing by a temperature within this factor of one makes no NaN in float32.
+
+
+class Sampler(NamedTuple):
+    """The settings of sampling. A program takes them as operands, so that new values compile nothing.
+
+    Attributes:
+        vocab: Only ids below this are picked.
+        temperature: Zero is greedy.
+        cutoffs: Top-k and top-p. None leaves their sort out of the program.
+        seed: With a token's index, it fixes the noise.
+    """
+
+    vocab: int
+    temperature: float
+    cutoffs: tuple[int, float] | None
+    seed: int
+
+    @classmethod
+    def checked(cls, vocab: int, temperature: float, top_k: int | None, top_p: float, seed: int) -> Self:
+        """A sampler from a user's arguments."""
+        if not isinstance(temperature, SupportsFloat) or not 0 <= temperature < math.inf:
+            raise HydraError(f"temperature must be a number, zero or more, not {temperature!r}.")
+        if top_k is not None and (not isinstance(top_k, SupportsIndex) or top_k < 1):
+            raise HydraError(f"top_k must be an integer, one or more, not {top_k!r}. Leave it out for no limit.")
+        if not isinstance(top_p, SupportsFloat) or not 0 < top_p <= 1:
+            raise HydraError(f"top_p must be a number above 0 and at most 1, not {top_p!r}.")
+        if not isinstance(seed, SupportsIndex) or not 0 <= seed < 2**31:
+            raise HydraError(f"seed must be an integer between 0 and {2**31 - 1}, not {seed!r}.")
+        count = vocab if top_k is None else min(operator.index(top_k), vocab)
+        cutoffs = (count, float(top_p)) if temperature and (count < vocab or top_p < 1) else None
+        return cls(vocab, min(float(temperature), TEMPERATURE_LIMIT), cutoffs, operator.index(seed))
+
+    @jax.named_scope("sample")
+    def pick(self, logits: Float[Array, "rows vocab"], index: Int[Array, ""]) -> Int[Array, " rows"]:
+        """Each row's `index`-th new token, by the Gumbel-max rule."""
+        logits = jnp.where(jnp.arange(logits.shape[1])[None] < self.vocab, logits, -jnp.inf)
+        logits = (logits - logits.max(axis=1, keepdims=True)) / jnp.maximum(self.temperature, 1 / TEMPERATURE_LIMIT)
+        if self.cutoffs is not None:
+            logits = jnp.where(logits >= _least_kept(logits, *self.cutoffs), logits, -jnp.inf)
+        noise = jax.random.gumbel(jax.random.fold_in(jax.random.key(self.seed), index), logits.shape, logits.dtype)
+        return jnp.argmax(logits + jnp.where(self.temperature > 0, noise, 0), axis=1).astype(jnp.int32)
+
+
+def _least_kept(logits: Float[Array, "rows vocab"], top_k: int, top_p: float) -> Float[Array, "rows 1"]:
+    """The lowest logit of the fewest tokens that hold `top_p` of the probability of the `top_k` likeliest."""
+    ranked = jnp.sort(logits, axis=1, stable=False)[:, ::-1]
+    in_top = jnp.arange(logits.shape[1])[None] < top_k
+    mass = jnp.cumsum(jax.nn.softmax(ranked, where=in_top), axis=1)
+    last = jnp.sum(mass < top_p * mass[:, -1:], axis=1, keepdims=True)
+    return jnp.take_along_axis(ranked, jnp.minimum(last, top_k - 1), axis=1)
