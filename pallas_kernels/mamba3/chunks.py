@@ -34,6 +34,11 @@ def split_by_head(per_token: Array, size: int) -> Array:
     return split(per_token, size).swapaxes(2, 3)
 
 
+def for_ranks(per_token: Array, rank: int, axis: int) -> Array:
+    """Repeats a chunk's tokens for each rank. Slot `r * size + t` of the result stands for rank r of token t."""
+    return per_token if rank == 1 else jnp.tile(per_token, [rank if i == axis else 1 for i in range(per_token.ndim)])
+
+
 def document_numbers(starts: Bool[Array, "rows length"], size: int) -> Int[Array, "rows chunks size"]:
     """Counts documents within each chunk. Number 0 is the one that runs in from the chunk before."""
     return jnp.cumsum(split(starts, size), axis=-1, dtype=jnp.int32)

@@ -62,7 +62,7 @@ def mamba3_scan(
     return_state: bool = False,
     backend: Backend = "auto",
 ) -> Float[Array, "rows length inner"] | tuple[Float[Array, "rows length inner"], ScanState]:
-    """Runs the Mamba-3 SISO recurrence, from a mixer's raw in-projection to the input of its out-projection.
+    """Runs the Mamba-3 recurrence, from a mixer's raw in-projection to the input of its out-projection.
 
     It normalises B and C, applies every activation, rotates, scans, adds D x and gates with z. `mamba3_reference` is
     the definition. Decays, angles and states are float32. `pallas` and `triton` multiply in bfloat16 and sum in
@@ -71,7 +71,7 @@ def mamba3_scan(
     Args:
         projection: The fields of `layout.columns`, side by side. z and x are read in place.
         weights: The mixer's small parameters.
-        layout: The sizes.
+        layout: The sizes and options.
         starts: True at the first token of each packed document. Nothing before it reaches that token or later ones.
         initial_state: The state after earlier tokens. The default is zero.
         return_state: Whether to return the state after the last token too.
@@ -81,20 +81,18 @@ def mamba3_scan(
         y, in the projection's dtype. With `return_state`, y and the final state, in float32.
     """
     check_operands(projection, weights, layout, starts, initial_state)
-    if layout.rank > 1 or layout.groups > 1 or layout.output_norm:
-        raise NotImplementedError(f"only mamba3_reference takes {layout}")
     name = choose_backend(backend, layout, projection.dtype, projection.shape).name
     if starts is None:
         starts = jnp.zeros(projection.shape[:2], bool)
     large, vectors, rest = split_fields(projection, layout, in_place=name != "xla")
     terms, weight = make_terms(vectors, rest, weights, layout, starts)
-    ssm = None if initial_state is None else states.enter(initial_state, weight)
+    ssm = None if initial_state is None else states.enter(initial_state, weight, weights.mimo_x)
     if name == "pallas":
         y, ssm = pallas.attend(large, terms, starts, ssm, return_state)
     elif name == "triton":
         y, ssm = triton.attend(large, terms, starts, ssm, layout)
     else:
-        y, ssm = xla.attend(large, terms, starts, ssm, layout)
+        y, ssm = xla.attend(large, terms, weights, starts, ssm, layout)
     if ssm is None or not return_state:
         return y
     return y, states.leave(ssm, projection[:, -1], terms, starts, initial_state, layout)

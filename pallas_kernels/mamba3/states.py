@@ -10,13 +10,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .operands import ScanLayout, ScanState
-from .terms import KEY, Terms, rotate, wrap
+from .terms import KEY, Terms, head_vectors, rotate, wrap
 
 
-def enter(state: ScanState, weight: Float[Array, "rows heads"]) -> Float[Array, "rows heads head_size state"]:
+def enter(
+    state: ScanState, weight: Float[Array, "rows heads"], mimo_x: Float[Array, "heads rank head_size"] | None
+) -> Float[Array, "rows heads head_size state"]:
     """Adds the last token's second trapezoid term, whose `weight` comes from the token after it."""
     ssm, angle, key, x = (part.astype(jnp.float32) for part in state)
-    ssm = ssm + (weight[..., None] * x)[..., :, None] * key[..., None, :]
+    x = weight[..., None] * x
+    if mimo_x is None:
+        ssm += x[..., :, None] * key[..., None, :]
+    else:
+        ssm += jnp.sum((x[:, :, None] * mimo_x[None].astype(jnp.float32))[..., :, None] * key[..., None, :], axis=2)
     return rotate(ssm, -angle[..., None, :] / math.tau)
 
 
@@ -35,10 +41,12 @@ def leave(
     if initial_state is not None:
         turns += jnp.where(starts.any(axis=1)[:, None, None], 0, initial_state.angle.astype(jnp.float32) / math.tau)
     turns %= 1
+    shared = terms.vectors[:, -1, KEY].reshape(len(ssm), layout.rank, layout.groups, -1)
+    key = rotate(head_vectors(shared, terms.biases[:, KEY]), turns[..., None, :])
     return ScanState(
         ssm=rotate(ssm, turns[..., None, :]),
         angle=turns * math.tau,
-        key=rotate(terms.vectors[:, -1, None, KEY].astype(jnp.float32) + terms.biases[None, :, KEY], turns),
+        key=key if layout.rank > 1 else key[:, :, 0],
         x=last_token[:, layout.columns["x"]].astype(jnp.float32).reshape(ssm.shape[:3]),
     )
 

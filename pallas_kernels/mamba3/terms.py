@@ -7,6 +7,9 @@ Unrolling the recurrence within a document gives, per head,
 with decay(s, t) the product of the decays of tokens s + 1 to t. The trapezoid's second term is folded into the earlier
 token's `weight`. A token's effect on its own output goes into `skip`, where the rotation cancels. That keeps the
 largest term out of the sums that make the gradients of the decay and the angle, which its rounding error would swamp.
+
+MIMO gives a token one query, key and scaled x for each rank. Every query reads every key of the earlier tokens, and
+`cross` takes over from `skip` for the keys of its own token. The gate then applies to each rank (`gate.py`).
 """
 
 import math
@@ -29,22 +32,25 @@ class Terms(NamedTuple):
     """Float32, but for `vectors`, which have the projection's dtype. Angles are in turns and logarithms to base 2.
 
     Attributes:
-        vectors: B and C, normalised. The key and the query are these plus a head's bias, rotated.
+        vectors: B and C, normalised. The key and the query are these plus a head's bias, rotated. If a token has
+            several of each, `sets` is two axes: rank and groups.
         biases: Those of B and C.
         speed: The angle advances by `dt * speed` at each token.
         dt: The time step.
         log_decay: What a token does to the state before it.
         log_weight: How strongly a token is written for later ones to read.
-        skip: The factor from a token's x to its own output.
+        skip: The factor from a token's x to its own output. For MIMO this is D alone.
+        cross: For MIMO, the factor at [i, j] from a token's x of rank j to its own output of rank i.
     """
 
-    vectors: Float[Array, "rows length 2 state"]
-    biases: Float[Array, "heads 2 state"]
+    vectors: Float[Array, "rows length 2 *sets state"]
+    biases: Float[Array, "heads 2 *rank state"]
     speed: Float[Array, "rows length angles"]
     dt: Float[Array, "rows length heads"]
     log_decay: Float[Array, "rows length heads"]
     log_weight: Float[Array, "rows length heads"]
     skip: Float[Array, "rows length heads"]
+    cross: Float[Array, "rows length heads rank rank"] | None
 
 
 def make_terms(
@@ -63,7 +69,9 @@ def make_terms(
 
     weights = jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)
     rows, length, _ = rest.shape
-    vectors = _normalise(raw_vectors.reshape(rows, length, 2, -1), jnp.stack([weights.B_norm, weights.C_norm]))
+    sets = (layout.rank, layout.groups) if layout.rank * layout.groups > 1 else ()
+    raw_vectors = raw_vectors.reshape(rows, length, 2, *sets, -1)
+    vectors = _normalise(raw_vectors, jnp.stack([weights.B_norm, weights.C_norm]))
     biases = jnp.stack([weights.B_bias, weights.C_bias], axis=1)
     dt = jax.nn.softplus(field("dt") + weights.dt_bias[None, None])
     rate = jnp.maximum(_decay_rate(field("A"), layout), MIN_DECAY_RATE)
@@ -71,12 +79,8 @@ def make_terms(
     previous = jnp.where(starts[..., None], 0, dt * jax.nn.sigmoid(-field("trap")))
     weight = own + jnp.pad(previous[:, 1:], ((0, 0), (0, 1), (0, 0)))
 
-    # (query + C_bias) . (key + B_bias), multiplied out so that nothing is per token, head and channel.
-    overlap = (
-        jnp.sum(vectors[:, :, KEY].astype(jnp.float32) * vectors[:, :, QUERY].astype(jnp.float32), -1, keepdims=True)
-        + _dot(vectors.reshape(rows, length, -1), biases[:, ::-1].reshape(layout.heads, -1))
-        + jnp.sum(weights.B_bias * weights.C_bias, axis=-1)[None, None]
-    )
+    overlap = _overlaps(vectors, biases) if sets else _overlap(vectors, biases, weights)
+    is_mimo = layout.rank > 1
     terms = Terms(
         vectors=vectors,
         biases=biases,
@@ -84,9 +88,19 @@ def make_terms(
         dt=dt,
         log_decay=jnp.maximum(-rate * dt * math.log2(math.e), MIN_LOG2_DECAY),
         log_weight=jnp.log2(jnp.maximum(weight, MIN_WEIGHT)),
-        skip=own * overlap + weights.D[None, None],
+        skip=(jnp.zeros_like(own) if is_mimo else own * overlap.reshape(own.shape)) + weights.D[None, None],
+        cross=own[..., None, None] * overlap if is_mimo else None,
     )
     return terms, previous[:, 0]
+
+
+def head_vectors(
+    vectors: Float[Array, "*batch rank groups state"], biases: Float[Array, "heads *rank state"]
+) -> Float[Array, "*batch heads rank state"]:
+    """Every head's keys or queries before they turn, in float32."""
+    *batch, rank, groups, size = vectors.shape
+    shared = vectors.astype(jnp.float32).swapaxes(-2, -3)[..., None, :, :]
+    return (shared + biases.reshape(*[1] * len(batch), groups, -1, rank, size)).reshape(*batch, -1, rank, size)
 
 
 def matmul_precision(projection: Array) -> jax.lax.Precision:
@@ -118,9 +132,33 @@ def _decay_rate(raw: Array, layout: ScanLayout) -> Array:
 def _normalise(vectors: Array, scale: Array) -> Array:
     wide = vectors.astype(jnp.float32)
     wide *= jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + NORM_EPSILON)
-    return (wide * scale[None, None]).astype(vectors.dtype)
+    return (wide * jnp.expand_dims(scale, (0, 1, *range(3, wide.ndim - 1)))).astype(vectors.dtype)
 
 
-def _dot(vectors: Array, biases: Array) -> Array:
-    products = jnp.einsum("rtn,hn->rth", vectors, biases.astype(vectors.dtype), precision=matmul_precision(vectors))
+def _overlap(vectors: Array, biases: Array, weights: ScanWeights) -> Float[Array, "rows length heads"]:
+    """(C + C_bias) . (B + B_bias), multiplied out so that nothing is per token, head and channel."""
+    return (
+        jnp.sum(vectors[:, :, KEY].astype(jnp.float32) * vectors[:, :, QUERY].astype(jnp.float32), -1, keepdims=True)
+        + _dot("rtn,hn->rth", vectors.reshape(*vectors.shape[:2], -1), biases[:, ::-1].reshape(len(biases), -1))
+        + jnp.sum(weights.B_bias * weights.C_bias, axis=-1)[None, None]
+    )
+
+
+def _overlaps(vectors: Array, biases: Array) -> Float[Array, "rows length heads rank rank"]:
+    """`_overlap` with groups, for the query of rank i and the key of rank j."""
+    rows, length, _, rank, groups, size = vectors.shape
+    key, query = vectors[:, :, KEY], vectors[:, :, QUERY]
+    key_bias, query_bias = (biases[:, side].reshape(groups, -1, rank, size) for side in (KEY, QUERY))
+    shared = jnp.sum(query[:, :, :, None].astype(jnp.float32) * key[:, :, None].astype(jnp.float32), axis=-1)
+    overlaps = (
+        jnp.moveaxis(shared, -1, 2)[:, :, :, None]
+        + _dot("rtign,ghjn->rtghij", query, key_bias)
+        + _dot("rtjgn,ghin->rtghij", key, query_bias)
+        + jnp.sum(query_bias[:, :, :, None] * key_bias[:, :, None], axis=-1)[None, None]
+    )
+    return overlaps.reshape(rows, length, -1, rank, rank)
+
+
+def _dot(subscripts: str, vectors: Array, biases: Array) -> Array:
+    products = jnp.einsum(subscripts, vectors, biases.astype(vectors.dtype), precision=matmul_precision(vectors))
     return products.astype(jnp.float32)

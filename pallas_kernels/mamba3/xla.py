@@ -8,59 +8,78 @@ from jaxtyping import Array, Bool, Float
 
 from .. import backends
 from . import chunks
-from .operands import ScanLayout
-from .terms import KEY, QUERY, Terms, matmul_precision, rotate, wrap
+from .gate import gate
+from .operands import ScanLayout, ScanWeights
+from .terms import KEY, QUERY, Terms, head_vectors, matmul_precision, rotate, wrap
 
 CHUNK = 64
+# A chunk's pairs grow with the square of its tokens times the rank. At this many, they take about what its state does.
+MAX_SLOTS = 128
 
 
 def attend(
     projection: Float[Array, "rows length width"],
     terms: Terms,
+    weights: ScanWeights,
     starts: Bool[Array, "rows length"],
     ssm: Float[Array, "rows heads head_size state"] | None,
     layout: ScanLayout,
 ) -> tuple[Float[Array, "rows length inner"], Float[Array, "rows heads head_size state"]]:
     """Evaluates the sum in `terms`. Both states are turned so that the angle is zero where they stand."""
     # The intermediates are over ten times the projection. A CPU is shorter of time than of memory, and keeps them.
-    run = _attend if backends.compute_capability() is None else jax.checkpoint(_attend, static_argnums=(4,))
-    return run(projection, terms, starts, ssm, layout)
+    run = _attend if backends.compute_capability() is None else jax.checkpoint(_attend, static_argnums=(5,))
+    return run(projection, terms, weights, starts, ssm, layout)
 
 
 def _attend(
-    projection: Array, terms: Terms, starts: Array, ssm: Array | None, layout: ScanLayout
+    projection: Array, terms: Terms, weights: ScanWeights, starts: Array, ssm: Array | None, layout: ScanLayout
 ) -> tuple[Array, Array]:
     rows, length, _ = projection.shape
-    size = min(CHUNK, length)
+    rank = layout.rank
+    size = min(CHUNK, length, max(MAX_SLOTS // rank, 1))
     einsum = functools.partial(jnp.einsum, precision=matmul_precision(projection))
-    z, x = (projection[..., layout.columns[name]].astype(jnp.float32) for name in "zx")
-    x = chunks.split_by_head(x.reshape(rows, length, layout.heads, -1), size)
     documents = chunks.document_numbers(starts, size)
     crossings = chunks.crossings(terms, documents)
+
+    def in_slots(by_rank: Float[Array, "rows chunks heads rank size channels"]) -> Array:
+        return by_rank.reshape(*by_rank.shape[:3], rank * size, -1)
+
+    def per_slot(per_token: Float[Array, "rows chunks heads size"]) -> Array:
+        return chunks.for_ranks(per_token, rank, axis=3)[..., None]
+
+    x = projection[..., layout.columns["x"]].astype(jnp.float32).reshape(rows, length, layout.heads, -1)
+    x = chunks.split_by_head(x, size)
+    if weights.mimo_x is not None:
+        x = in_slots(x[:, :, :, None] * weights.mimo_x.astype(jnp.float32)[None, None, :, :, None])
 
     # Angles start from zero in every chunk, so that neither they nor their gradients sum rounding errors over the row.
     steps = chunks.split_by_head(terms.dt, size)[..., None] * chunks.split(terms.speed, size)[:, :, None]
     turns = wrap(chunks.running_sum(wrap(steps), documents))
-    vectors = chunks.split(terms.vectors, size).astype(jnp.float32)
-    key, query = (rotate(vectors[:, :, None, :, i] + terms.biases[None, None, :, None, i], turns) for i in (KEY, QUERY))
+    vectors = chunks.split(terms.vectors.reshape(rows, length, 2, rank, layout.groups, -1), size)
+    key, query = (jnp.moveaxis(head_vectors(vectors[:, :, :, i], terms.biases[:, i]), 2, 4) for i in (KEY, QUERY))
+    key, query = (in_slots(rotate(unturned, turns[:, :, :, None])) for unturned in (key, query))
 
     def cross_chunk(ssm: Array, chunk: tuple[Array, ...]) -> tuple[Array, Array]:
         written, kept, turned = chunk
         return rotate(kept[..., None, None] * ssm + written, -turned[..., None, :]), ssm
 
-    written = einsum("rchsp,rchsn->rchpn", x * crossings.write[..., None], key)
+    written = einsum("rchsp,rchsn->rchpn", x * per_slot(crossings.write), key)
     per_chunk = tuple(v.swapaxes(0, 1) for v in (written, crossings.read[..., -1], turns[..., -1, :]))
     ssm = jnp.zeros_like(written[:, 0]) if ssm is None else ssm
     ssm, entering = jax.lax.scan(cross_chunk, ssm, per_chunk)
 
-    scores = einsum("rchtn,rchsn->rchts", query, key) * _pair_weights(terms, documents)
-    y = (
+    pair_weights = chunks.for_ranks(chunks.for_ranks(_pair_weights(terms, documents), rank, axis=3), rank, axis=4)
+    scores = einsum("rchtn,rchsn->rchts", query, key) * pair_weights
+    if terms.cross is not None:
+        cross = chunks.split_by_head(terms.cross, size).swapaxes(3, 4)[..., None]
+        scores += (cross * jnp.eye(size, dtype=jnp.float32).reshape(1, 1, 1, 1, size, 1, size)).reshape(scores.shape)
+    out = (
         einsum("rchts,rchsp->rchtp", scores, x)
-        + einsum("rchtn,rchpn->rchtp", query, entering.swapaxes(0, 1)) * crossings.read[..., None]
-        + x * chunks.split_by_head(terms.skip, size)[..., None]
+        + einsum("rchtn,rchpn->rchtp", query, entering.swapaxes(0, 1)) * per_slot(crossings.read)
+        + x * per_slot(chunks.split_by_head(terms.skip, size))
     )
-    y = y.swapaxes(2, 3).reshape(rows, -1, z.shape[-1])[:, :length]
-    return (y * jax.nn.silu(z)).astype(projection.dtype), ssm
+    out = out.swapaxes(2, 3).reshape(*out.shape[:2], rank, size, -1)
+    return gate(out, projection, weights, layout), ssm
 
 
 def _pair_weights(terms: Terms, documents: Array) -> Float[Array, "rows chunks heads size size"]:

@@ -19,6 +19,13 @@ REGIMES = {
     "huge_dt_weak_decay": ((8, 3), (-30, 5)),
     "wild": ((-2, 6), (0, 20)),
 }
+# Mean and spread of each weight.
+WEIGHTS = {
+    "dt_bias": (0, 0.5),
+    "D": (0, 1),
+    **dict.fromkeys(("B_bias", "C_bias", "mimo_x", "mimo_z", "mimo_o"), (0.5, 0.5)),
+    **dict.fromkeys(("B_norm", "C_norm", "out_norm"), (1, 0.2)),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +39,10 @@ class Case:
     seed: int = 0
 
     def __str__(self):
-        extras = "-packed" * bool(self.starts) + "-states" * self.states
-        return f"{self.rows}x{self.length}x{self.layout.heads}-{self.regime}{extras}"
+        layout = self.layout
+        extras = "-packed" * bool(self.starts) + "-states" * self.states + "-norm" * layout.output_norm
+        extras += f"-rank{layout.rank}" * (layout.rank > 1) + f"-groups{layout.groups}" * (layout.groups > 1)
+        return f"{self.rows}x{self.length}x{layout.heads}-{self.regime}{extras}"
 
     def inputs(self, dtype):
         """Returns (projection, weights, initial state) and the starts. The projection's values are exact in bf16."""
@@ -45,15 +54,9 @@ class Case:
         def near(mean, spread, *shape):
             return np.float32(rng.normal(mean, spread, shape))
 
-        heads, size = layout.heads, layout.state_size
-        weights = ScanWeights(
-            dt_bias=near(0, 0.5, heads),
-            D=near(0, 1, heads) * (1e-4 if self.regime == "tiny_dt" else 1),  # D x must not hide the scan's error
-            B_bias=near(0.5, 0.5, heads, size),
-            C_bias=near(0.5, 0.5, heads, size),
-            B_norm=near(1, 0.2, size),
-            C_norm=near(1, 0.2, size),
-        )
+        weights = ScanWeights(**{name: near(*WEIGHTS[name], *shape) for name, shape in layout.weight_shapes.items()})
+        if self.regime == "tiny_dt":
+            weights = weights._replace(D=weights.D * 1e-4)  # D x must not hide the scan's error.
         shapes = jax.eval_shape(lambda: ScanState.zeros(self.rows, layout))
         state = ScanState(*(near(0, 1, *part.shape) for part in shapes)) if self.states else None
         starts = np.zeros((self.rows, self.length), bool)

@@ -28,6 +28,8 @@ def obstacle(layout: ScanLayout, dtype: DTypeLike, shape: tuple[int, ...] | None
         return missing
     if (layout.head_size, layout.state_size, layout.angles) != (HEAD, STATE, ANGLES):
         return f"needs a layout with head_size {HEAD}, state_size {STATE} and angles {ANGLES}, not {layout}"
+    if layout.rank > 1 or layout.groups > 1 or layout.output_norm:
+        return f"takes neither MIMO, groups nor the output norm, and the layout is {layout}"
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"needs the projection in bfloat16, not {jnp.dtype(dtype)}"
     if shape is not None and shape[-1] % ROW_ALIGNMENT:

@@ -22,6 +22,8 @@ def obstacle(layout: ScanLayout, dtype: DTypeLike) -> str | None:
     """What stops this backend from reading such a projection on the default device, or None."""
     if missing := triton_launch.triton_obstacle():
         return missing
+    if layout.rank > 1 or layout.groups > 1 or layout.output_norm:
+        return f"takes neither MIMO, groups nor the output norm, and the layout is {layout}"
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"needs the projection in bfloat16, not {jnp.dtype(dtype)}"
     if layout.head_size % (parts := _count(layout.head_size, MAX_HEAD_TILE)):
