@@ -24,6 +24,7 @@ import hydra_jax
 from benchmarks.timing import print_kernels
 from hydra_jax import compilation, htm
 from hydra_jax.model.language_model import scan_layout
+from hydra_jax.model.size import flops_per_token
 from hydra_jax.training import hardware, synthetic
 from hydra_jax.training.feed import feed
 from hydra_jax.training.step import compile_step, initial_state, state_shapes
@@ -108,7 +109,7 @@ def measure(config, state, arguments):
         "rounds_ms": [round(1e3 * seconds, 2) for seconds in rounds],
         "tokens_per_s": round(tokens_per_s),
         "peak_memory_gib": round(hardware.peak_memory_gib(device), 2),
-        "mfu": round(tokens_per_s * hardware.flops_per_token(config.model) / hardware.peak_flops(device), 4),
+        "mfu": round(tokens_per_s * flops_per_token(config.model, config.length) / hardware.peak_flops(device), 4),
         "compile_s": round(compile_seconds, 1),
     }
     print(json.dumps(result), flush=True)

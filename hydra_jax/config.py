@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -11,11 +12,12 @@ from hydra_jax.config_checks import flag as flag
 from hydra_jax.data import DataConfig
 from hydra_jax.errors import HydraError
 from hydra_jax.htm_config import HtmConfig
+from hydra_jax.mesh.request import Request
 from hydra_jax.model_config import ModelConfig as ModelConfig
 
 Backend = Literal["auto", "pallas", "triton", "xla"]
 Precision = Literal["bfloat16", "float32"]
-Preset = Literal["tiny", "base"]
+Preset = Literal["tiny", "base", "440m", "880m", "1.5b"]
 Remat = Literal["none", "mlp", "block"]
 
 
@@ -57,13 +59,24 @@ class Config(DataConfig):
     """All the settings of a training run. The defaults are those of the `base` preset."""
 
     preset: Preset = "base"
-    """The preset that supplies every other default: tiny suits a CPU, and base an H200."""
+    """The preset that supplies every other default: tiny suits a CPU, base an H200, and the others a mesh."""
     out: str | None = None
     """The run's folder. By default runs/<preset>-<data>."""
     init_from: str | None = None
-    """Start from the weights of this run, or of one of its checkpoints/<step>, with its model shape and tokenizer."""
+    """Start from the weights, model shape and tokenizer of a run, its checkpoints/<step>, an import or an export."""
     seed: int = 0
     """Seeds the weights and the order of the data."""
+
+    mesh: str | None = None
+    """The devices of all hosts, as a count and a kind: 8xH200, 1xH100, or 8xcpu to simulate. By default all present."""
+    fsdp: int | None = None
+    """Devices that share one copy of the weights and the optimizer. By default up to 8; 1 is plain data parallelism."""
+    coordinator: str | None = None
+    """HOST:PORT of the first of several hosts. Under Slurm's srun, this and the next two are found."""
+    hosts: int | None = None
+    """Number of processes in the run."""
+    host_index: int | None = None
+    """Which of them this is, from 0."""
 
     steps: int | None = None
     """Budget in optimizer steps."""
@@ -79,7 +92,7 @@ class Config(DataConfig):
     batch: int = 128
     """Rows per optimizer step."""
     micro_batch: int = 16
-    """Most rows in one forward and backward pass. Gradients accumulate up to --batch."""
+    """Most rows per device in one forward and backward pass. Gradients accumulate up to --batch."""
     loss_chunk: int = 8192
     """Most tokens whose logits exist at once."""
     remat: Remat = "none"
@@ -98,7 +111,7 @@ class Config(DataConfig):
     val_every: int = 500
     """Steps between validations. There is always one at the end."""
     val_batch: int = 16
-    """Rows per validation batch. It does not change the result."""
+    """Rows per device in a validation batch. It does not change the result."""
     val_bytes: int = 4_000_000
     """Most bytes of validation text to score. A larger set is sampled, the same way every time."""
     checkpoint_every: int = 500
@@ -111,6 +124,12 @@ class Config(DataConfig):
     """Profile from this step on, into the run's profile/ folder."""
     profile_steps: int = 5
     """How many steps --profile-from covers."""
+    tensorboard: bool = False
+    """Also log to the run's tensorboard/ folder. It needs the `tensorboard` extra."""
+    wandb: str | None = None
+    """Also log to this Weights & Biases project. It needs the `wandb` extra."""
+    sync_cache: str | None = None
+    """A folder or hf://OWNER/NAME that carries compiled programs, tokenizers and retinas between jobs. Trust it."""
 
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
@@ -118,13 +137,15 @@ class Config(DataConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("out", "init_from"):
+        for name in ("out", "init_from", "sync_cache"):
             if (path := getattr(self, name)) is not None:
                 object.__setattr__(self, name, os.fspath(path))
-        if self.init_from is not None and self.tokenizer is not None:
-            raise HydraError("--init-from brings that run's tokenizer, so leave out --tokenizer")
-        if self.profile_from is not None:
-            check_positive(self, "", "profile_from")
+        check_positive(
+            self, "", *(name for name in ("profile_from", "fsdp", "hosts") if getattr(self, name) is not None)
+        )
+        if self.mesh is not None:
+            Request.parse(self.mesh)
+        self._check_hosts()
         budgets = [name for name in ("steps", "tokens", "seconds") if getattr(self, name) is not None]
         if len(budgets) > 1:
             raise HydraError(f"{' and '.join(map(flag, budgets))} each set the budget: give only one")
@@ -132,6 +153,20 @@ class Config(DataConfig):
         check_positive(self, "", "log_every", "val_every", "val_batch", "val_bytes")
         check_positive(self, "", "checkpoint_every", "keep_checkpoints", "max_skips", "profile_steps")
         check(self, "", "seed", 0 <= self.seed < 2**31, f"between 0 and {2**31 - 1}")
+
+    def _check_hosts(self) -> None:
+        if self.coordinator is not None:
+            check(self, "", "coordinator", bool(re.fullmatch(r"\S+:\d{1,5}", self.coordinator)), "HOST:PORT")
+        given = [value is not None for value in (self.coordinator, self.hosts, self.host_index)]
+        if any(given) and not all(given):
+            raise HydraError("--coordinator, --hosts and --host-index go together. Under Slurm's srun, give none.")
+        if self.hosts is not None and self.host_index is not None:
+            check(self, "", "host_index", 0 <= self.host_index < self.hosts, f"between 0 and {self.hosts - 1}")
+
+    @property
+    def mesh_request(self) -> Request | None:
+        """`mesh`, parsed."""
+        return None if self.mesh is None else Request.parse(self.mesh)
 
     @property
     def branch(self) -> HtmConfig | None:
@@ -145,14 +180,18 @@ class Config(DataConfig):
 
     @property
     def passes(self) -> int:
-        """Forward and backward passes per step: the fewest equal parts of the batch that fit the micro-batch."""
-        return next(n for n in range(1, self.batch + 1) if self.batch % n == 0 and self.batch // n <= self.micro_batch)
+        """Forward and backward passes per step on one device."""
+        return self.passes_on(1)
+
+    def passes_on(self, devices: int) -> int:
+        """Passes per step: the fewest equal parts of a device's rows that fit the micro-batch."""
+        rows = self.batch // devices
+        return next(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= self.micro_batch)
 
 
 def preset(name: Preset, **changes: Any) -> Config:
     """A preset's config, with any top-level fields changed: `preset("tiny", steps=100)`."""
     presets = {
-        "base": Config(),
         "tiny": Config(
             preset="tiny",
             tokens_per_parameter=0.8,
@@ -167,10 +206,25 @@ def preset(name: Preset, **changes: Any) -> Config:
             optimizer=OptimizerConfig(learning_rate=6e-3, embedding_learning_rate=0.2, decay=0.6),
             htm=HtmConfig.tiny(),
         ),
+        "base": Config(),
+        "440m": _large("440m", width=1024, batch=256, micro_batch=16, learning_rate=2e-3),
+        "880m": _large("880m", width=1536, batch=256, micro_batch=16, learning_rate=1.5e-3),
+        "1.5b": _large("1.5b", width=2048, batch=512, micro_batch=8, learning_rate=1e-3),
     }
     if name not in presets:
         raise HydraError(f"there is no preset {name!r}: choose from {', '.join(presets)}")
     return dataclasses.replace(presets[name], **changes)
+
+
+def _large(name: Preset, *, width: int, batch: int, micro_batch: int, learning_rate: float) -> Config:
+    """The widths and the depth are those of the Mamba-3 paper."""
+    return Config(
+        preset=name,
+        batch=batch,
+        micro_batch=micro_batch,
+        model=ModelConfig(width=width, layers=24, mlp_width=2 * width),
+        optimizer=OptimizerConfig(learning_rate=learning_rate),
+    )
 
 
 def from_dict(fields: Mapping[str, Any]) -> Config:

@@ -1,6 +1,7 @@
 """The rule by which every op picks its backend."""
 
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple, get_args
 
 import jax
@@ -17,6 +18,14 @@ class Choice(NamedTuple):
 
     name: Backend
     reason: str
+
+
+class _Device(NamedTuple):
+    device_kind: str
+    capability: tuple[int, int] | None
+
+
+_assumed = jax.make_user_context()  # It is part of jit's key, so a trace for one device never serves another.
 
 
 def choose(
@@ -48,7 +57,9 @@ def choose(
 
 def compute_capability() -> tuple[int, int] | None:
     """The default device's CUDA compute capability, or None if it is no NVIDIA GPU."""
-    device = _default_device()
+    if _assumed.value is not None:
+        return _assumed.value.capability  # type: ignore[no-any-return]
+    device = default_device()
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return None
     major, minor = device.compute_capability.split(".")
@@ -59,9 +70,16 @@ def hopper_obstacle() -> str | None:
     """What stops a Mosaic GPU kernel from running on the default device, or None."""
     if compute_capability() == (9, 0):
         return None
-    return f"needs a Hopper GPU (H100, H200), and the device is {_default_device().device_kind}"
+    return f"needs a Hopper GPU (H100, H200), and the device is {(_assumed.value or default_device()).device_kind}"
 
 
-def _default_device() -> jax.Device:
+def assuming(device_kind: str, capability: tuple[int, int] | None) -> AbstractContextManager[None]:
+    """In the block, ops choose as they would on such a device. It is for tracing and lowering without one."""
+    context: AbstractContextManager[None] = _assumed(_Device(device_kind, capability))
+    return context
+
+
+def default_device() -> jax.Device:
+    """Where JAX puts an array that is given no place."""
     device = jax.config.jax_default_device
     return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]

@@ -50,7 +50,7 @@ def compiled_step(finished_run):
 @pytest.fixture
 def unbroken(finished_run, compiled_step, monkeypatch):
     """The finished run's config. The runs of the test skip tracing their step, which is that run's."""
-    monkeypatch.setattr(loop, "compile_step", lambda config, bos: compiled_step)
+    monkeypatch.setattr(loop, "compile_step", lambda *_: compiled_step)
     return finished_run[0]
 
 
@@ -93,7 +93,7 @@ def poison(monkeypatch, compiled_step, steps):
         state.weights["head"] = head
         return state, measured
 
-    monkeypatch.setattr(loop, "compile_step", lambda config, bos: train_step)
+    monkeypatch.setattr(loop, "compile_step", lambda *_: train_step)
 
 
 def test_kills_while_starting_and_saving_change_no_bit(unbroken, fresh, tmp_path):

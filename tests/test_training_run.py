@@ -13,8 +13,10 @@ import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.data import Batches, OutageError, open_corpus
 from hydra_jax.htm import Retina
+from hydra_jax.mesh.hosts import Hosts
+from hydra_jax.mesh.sharding import ONE_DEVICE
+from hydra_jax.model.size import parameter_count
 from hydra_jax.training import budget, checkpoints, loop, run_folder
-from hydra_jax.training.hardware import parameter_count
 
 
 @pytest.fixture
@@ -127,24 +129,24 @@ def test_a_finished_run_is_summarised_again_and_not_retrained(finished_run, copi
 
 def test_a_budget_in_seconds_extends_a_run_and_is_timed_once(copied_run, monkeypatch):
     config = dataclasses.replace(copied_run, steps=None, seconds=15.0)
-    monkeypatch.setattr(budget, "_seconds_per_step", lambda config, bos: 0.5)
+    monkeypatch.setattr(budget, "_seconds_per_step", lambda *_: 0.5)
     assert hydra_jax.train(config).steps == 30
     assert [line["step"] for line in read_metrics(config.out) if "loss" in line] == [1, *range(2, 31, 2)]
-    monkeypatch.setattr(budget, "_seconds_per_step", lambda config, bos: 0.1)
+    monkeypatch.setattr(budget, "_seconds_per_step", lambda *_: 0.1)
     assert hydra_jax.train(config).steps == 30
 
 
 def test_budgets_become_steps(finished_run, monkeypatch):
     config = dataclasses.replace(finished_run[0], steps=None)
-    bos = config.model.vocab_size - 1
-    assert budget.steps_for(dataclasses.replace(config, tokens=10 * 128 + 1), bos) == 11
+    rest = config.model.vocab_size - 1, ONE_DEVICE, Hosts()
+    assert budget.steps_for(dataclasses.replace(config, tokens=10 * 128 + 1), *rest) == 11
     parameters = parameter_count(config.model, config.htm)
-    assert budget.steps_for(dataclasses.replace(config, tokens_per_parameter=128), bos) == parameters
+    assert budget.steps_for(dataclasses.replace(config, tokens_per_parameter=128), *rest) == parameters
     monkeypatch.setattr(budget, "TIMING_SECONDS", 0)
-    assert budget.steps_for(dataclasses.replace(config, seconds=1e-9), bos) == 1
-    assert budget.steps_for(dataclasses.replace(config, seconds=3600), bos) > 1
+    assert budget.steps_for(dataclasses.replace(config, seconds=1e-9), *rest) == 1
+    assert budget.steps_for(dataclasses.replace(config, seconds=3600), *rest) > 1
     monkeypatch.setattr(budget, "_time_branch", lambda *both, real=budget._time_branch: (real(*both)[0], 1200.0))
-    assert budget.steps_for(dataclasses.replace(config, seconds=3600), bos) == 3
+    assert budget.steps_for(dataclasses.replace(config, seconds=3600), *rest) == 3
 
 
 def test_other_settings_are_refused_by_name_and_nothing_changes(copied_run):

@@ -10,40 +10,50 @@ import numpy as np
 from hydra_jax import htm
 from hydra_jax.config import Config
 from hydra_jax.data import Batch
+from hydra_jax.mesh.hosts import Hosts
+from hydra_jax.mesh.sharding import Placement
+from hydra_jax.model.size import parameter_count
 from hydra_jax.training import synthetic
 from hydra_jax.training.feed import feed
-from hydra_jax.training.hardware import parameter_count
 from hydra_jax.training.step import compile_step, initial_state
 
 TIMING_SECONDS = 2.0
 MAX_TIMED_PERIOD = 256
 
 
-def steps_for(config: Config, bos: int) -> int:
-    """The steps that the budget pays for. Tokens are rounded up to whole steps."""
+def steps_for(config: Config, bos: int, placement: Placement, hosts: Hosts) -> int:
+    """The steps that the budget pays for. Every host must call it, and the first one's clock counts."""
+    if config.seconds is None:
+        return counted_steps(config)
+    seconds = _seconds_per_step(config, bos, placement, hosts)
+    return max(1, round(config.seconds / float(hosts.exchange(seconds)[0])))
+
+
+def counted_steps(config: Config) -> int:
+    """The steps of a budget that is not in seconds. Tokens are rounded up to whole steps."""
     if config.steps is not None:
         return config.steps
-    if config.seconds is not None:
-        return max(1, round(config.seconds / _seconds_per_step(config, bos)))
     tokens = config.tokens or config.tokens_per_parameter * parameter_count(config.model, config.branch)
     return math.ceil(tokens / config.tokens_per_step)
 
 
-def _seconds_per_step(config: Config, bos: int) -> float:
+def _seconds_per_step(config: Config, bos: int, placement: Placement, hosts: Hosts) -> float:
     """Times steps on a throw-away model. The first is left out, since it loads the kernels."""
-    step, state, batch = compile_step(config, bos), initial_state(config), synthetic.batch(config, bos)
-    recalled, branch_seconds = (None, 0.0) if config.no_htm else _time_branch(config, batch, bos)
+    step, state = compile_step(config, bos, placement), initial_state(config, placement)
+    batch = synthetic.batch(config, bos, placement)
+    recalled, branch_seconds = (None, 0.0) if config.no_htm else _time_branch(config, batch, bos, placement)
     ends: list[float] = []
-    while len(ends) < 3 or ends[-1] - ends[0] < TIMING_SECONDS:
+    while len(ends) < 3 or hosts.from_first(lambda: ends[-1] - ends[0] < TIMING_SECONDS):
         state, _ = jax.block_until_ready(step(state, batch.tokens, recalled, np.float32(0)))
         ends.append(time.perf_counter())
     return float(np.median(np.diff(ends))) + branch_seconds
 
 
-def _time_branch(config: Config, batch: Batch, bos: int) -> tuple[htm.Recall | None, float]:
+def _time_branch(config: Config, batch: Batch, bos: int, placement: Placement) -> tuple[htm.Recall | None, float]:
     """The batch's recall, and the seconds per step that recalling and the pooler's learning take over a period."""
     fingerprints, period = synthetic.fingerprints(config), config.htm.period
     memory = htm.initial_state(config.htm, fingerprints, backend=config.backend)
+    memory, fingerprints = placement.put((memory, fingerprints))
     for count in (1, min(period, MAX_TIMED_PERIOD)):  # The first round compiles.
         began, steps = time.perf_counter(), range(period - count + 1, period + 1)
         for fed in feed(itertools.repeat(batch), config, memory, fingerprints, steps=steps, bos=bos):

@@ -6,6 +6,7 @@ with).
 """
 
 import errno
+import json
 import logging
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,15 +18,18 @@ from orbax.checkpoint import v1 as ocp
 
 from hydra_jax import htm
 from hydra_jax.config import Config
-from hydra_jax.data import Position
+from hydra_jax.data import Position, merge_positions
 from hydra_jax.errors import HydraError
 from hydra_jax.htm.branch import Codes
+from hydra_jax.mesh.hosts import Hosts, OtherHostError
+from hydra_jax.mesh.sharding import ONE_DEVICE, Placement
 from hydra_jax.model import Weights
 from hydra_jax.model.language_model import outline
 from hydra_jax.training import checkpoint_folder
 from hydra_jax.training.checkpoint_folder import Tally, path_of
 from hydra_jax.training.run_folder import Record, cannot_write
 from hydra_jax.training.step import TrainState, state_shapes
+from pallas_kernels.backends import default_device
 
 TRAINING_ITEMS = ("optimizer", "pooler")
 
@@ -36,10 +40,13 @@ def newest_step(folder: Path) -> int | None:
 
 
 class Saver:
-    """Writes checkpoints in the background, one at a time. Leaving waits for the disk, unless Ctrl-C is the cause."""
+    """Writes checkpoints in the background, one at a time. Leaving waits for the disk, unless Ctrl-C is the cause.
 
-    def __init__(self, folder: Path, record: Record) -> None:
-        self._folder, self._record = folder, record
+    Every host writes its own parts of the arrays. The first one then seals the checkpoint, and gives it its name.
+    """
+
+    def __init__(self, folder: Path, record: Record, hosts: Hosts) -> None:
+        self._folder, self._record, self._hosts = folder, record, hosts
         self._context = ocp.Context()  # By default Orbax would store each number in these two as an array.
         self._context.checkpointables.registry = ocp.handlers.local_registry()
         for name in ("position", "record"):
@@ -52,22 +59,24 @@ class Saver:
         self._is_open = True
 
     def __enter__(self) -> Self:
-        checkpoint_folder.clear_partials(self._folder)
+        self._hosts.from_first(lambda: checkpoint_folder.clear_partials(self._folder))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            if kind is not KeyboardInterrupt:
+            if kind not in (KeyboardInterrupt, OtherHostError):  # A write cannot end without that host.
                 self._wait()
         finally:
             self._is_open = False
             self._thread.shutdown(wait=False)
 
     def save(self, step: int, state: TrainState, memory: htm.HtmState | None, position: Position, tally: Tally) -> None:
-        """Returns once the arrays are copied to the host."""
+        """Returns once the arrays are copied to the host. `position` is that of this host's rows."""
         self._wait()
+        position = merge_positions(self._hosts.exchange(position))
         items = {**state._asdict(), **_htm_items(memory), "position": position, "record": self._record.to_json()}
-        partial = checkpoint_folder.partial_path(self._folder, step)
+        name = self._hosts.from_first(lambda: checkpoint_folder.partial_path(self._folder, step).name)
+        partial = path_of(self._folder, step).with_name(name)
         try:
             with self._context:
                 response = ocp.save_checkpointables_async(partial.resolve(), items)
@@ -77,6 +86,8 @@ class Saver:
         def finish() -> None:
             try:
                 response.result()
+                if not self._hosts.is_first:
+                    return
                 checkpoint_folder.seal(partial, tally)
                 if self._is_open:  # Or the folder may be another run's by now.
                     checkpoint_folder.publish(partial, self._folder, step, self._record.config.keep_checkpoints)
@@ -90,13 +101,18 @@ class Saver:
         if self._writing is not None and self._writing.done():
             self._wait()
 
+    def finish(self) -> None:
+        """Waits until the last checkpoint has its name. A host that left sooner could take the first one down."""
+        self._wait()
+        self._hosts.exchange(None)
+
     def _wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing is not None:
             writing.result()
 
     def _give_up(self, step: int, error: Exception) -> HydraError:
-        if self._is_open:
+        if self._is_open and self._hosts.is_first:
             checkpoint_folder.clear_partials(self._folder)
         causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
         cause = next((cause for cause in causes if cause in str(error)), _first_line(error))
@@ -104,32 +120,36 @@ class Saver:
 
 
 def load_record(folder: Path, step: int) -> Record:
-    return Record.from_json(_load(folder, step, {"record": None})["record"], path_of(folder, step))
+    return Record.from_json(_load_json(folder, step, "record"), path_of(folder, step))
 
 
 def load_position(folder: Path, step: int) -> Position:
-    position: Position = _load(folder, step, {"position": None})["position"]
+    position: Position = _load_json(folder, step, "position")
     return position
 
 
-def load_model(folder: Path, step: int, config: Config) -> tuple[Weights, Codes | None]:
+def load_model(
+    folder: Path, step: int, config: Config, placement: Placement = ONE_DEVICE
+) -> tuple[Weights, Codes | None]:
     """All that inference needs: the weights, and the pooler's codes if the run has the branch."""
     shapes = {"weights": outline(config.model, config.branch)[1]}
     if not config.no_htm:
         shapes["codes"] = _htm_items(htm.state_shapes(config.htm, config.model.vocab_size))["codes"]
-    items = _load(folder, step, _on_device(shapes))
+    items = _load(folder, step, shapes, placement)
     return items["weights"], None if config.no_htm else items["codes"]["codes"]
 
 
-def load_state(folder: Path, step: int, config: Config) -> tuple[TrainState, htm.HtmState | None]:
-    state = TrainState(**_load(folder, step, _on_device(state_shapes(config)._asdict())))
-    return state, load_memory(folder, step, config)
+def load_state(
+    folder: Path, step: int, config: Config, placement: Placement = ONE_DEVICE
+) -> tuple[TrainState, htm.HtmState | None]:
+    state = TrainState(**_load(folder, step, state_shapes(config)._asdict(), placement))
+    return state, load_memory(folder, step, config, placement)
 
 
-def load_memory(folder: Path, step: int, config: Config) -> htm.HtmState | None:
+def load_memory(folder: Path, step: int, config: Config, placement: Placement = ONE_DEVICE) -> htm.HtmState | None:
     if config.no_htm:
         return None
-    items = _load(folder, step, _on_device(_htm_items(htm.state_shapes(config.htm, config.model.vocab_size))))
+    items = _load(folder, step, _htm_items(htm.state_shapes(config.htm, config.model.vocab_size)), placement)
     counts = items["pooler"].pop("counts")
     return htm.HtmState(htm.SpatialPooler(config.htm.pooler, **items["pooler"]), items["codes"]["codes"], counts)
 
@@ -141,23 +161,32 @@ def _htm_items(memory: htm.HtmState | None) -> dict[str, dict[str, Any]]:
     return {"codes": {"codes": memory.codes}, "pooler": {**pooler, "counts": memory.counts}}
 
 
-def _on_device[T](shapes: T) -> T:
-    """Names this process's device, since the one that saved the arrays may not exist here."""
-    sharding = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-    placed: T = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
-    return placed
-
-
-def _load(folder: Path, step: int, items: dict[str, Any]) -> dict[str, Any]:
+def _load(folder: Path, step: int, shapes: dict[str, Any], placement: Placement) -> dict[str, Any]:
+    """Every host must call it. Each array is given its place here, since the devices that saved it may not exist."""
+    alone = jax.sharding.make_single_device_sharding(default_device())
+    placed = placement.shapes(shapes, placement.specs(shapes))
+    items = jax.tree.map(lambda x: x.update(sharding=x.sharding or alone), placed)
     path = path_of(folder, step)
     try:
         loaded: dict[str, Any] = ocp.load_checkpointables(path.resolve(), items)
     except Exception as error:  # Orbax reports damage with many types, a bare Exception among them.
-        cause = _first_line(error)
-        raise HydraError(
-            f"Cannot read the checkpoint {path}: {cause}. If it is damaged, move it away to use the one before."
-        ) from error
+        raise _unreadable(path, error) from error
     return loaded
+
+
+def _load_json(folder: Path, step: int, item: str) -> Any:
+    """Without Orbax, which would wait for the other hosts to load it too."""
+    try:
+        return json.loads((path_of(folder, step) / item / "data.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise _unreadable(path_of(folder, step), error) from error
+
+
+def _unreadable(path: Path, error: Exception) -> HydraError:
+    cause = _first_line(error)
+    return HydraError(
+        f"Cannot read the checkpoint {path}: {cause}. If it is damaged, move it away to use the one before."
+    )
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -11,9 +11,9 @@ from hydra_jax.training.metrics import Line
 
 
 class Display:
-    def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._is_live = self._console.is_interactive or self._console.is_jupyter
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
+        self._is_live = not quiet and (self._console.is_interactive or self._console.is_jupyter)
         columns = BarColumn(bar_width=None), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=self._console, disable=not self._is_live, redirect_stdout=False)
         self._task = self._bar.add_task("")

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,15 @@ type Line = dict[str, Any]
 
 
 class MetricsFile:
-    """One JSON object per line, in step order."""
+    """One JSON object per line, in step order. With no path, as on every host but the first, nothing is written."""
 
-    def __init__(self, path: Path, last_step: int) -> None:
+    def __init__(self, path: Path | None, last_step: int) -> None:
         """Opens the file, dropping what was logged after `last_step`: those steps are about to run again."""
         self._path = path
         self.lines: list[Line] = []
+        self.listener: Callable[[Line], None] = lambda line: None
+        if path is None:
+            return
         for text in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
             with contextlib.suppress(ValueError, KeyError, TypeError):  # A power cut can garble the last lines.
                 if (line := json.loads(text))["step"] <= last_step:
@@ -30,13 +34,16 @@ class MetricsFile:
 
     def append(self, line: Line) -> None:
         self.lines.append(line)
-        with self._path.open("ab") as file:
-            file.write(to_json(line))
+        if self._path is not None:
+            with self._path.open("ab") as file:
+                file.write(to_json(line))
+        self.listener(line)
 
     def sync(self) -> None:
         """Waits for the disk, so that no checkpoint outlives the lines before it."""
-        with self._path.open("ab") as file:
-            os.fsync(file.fileno())
+        if self._path is not None:
+            with self._path.open("ab") as file:
+                os.fsync(file.fileno())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

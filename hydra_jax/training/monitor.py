@@ -9,12 +9,14 @@ import jax
 
 from hydra_jax.errors import HydraError
 from hydra_jax.inference.evaluation import Evaluation, perplexity
+from hydra_jax.model.size import flops_per_token
 from hydra_jax.training import hardware
 from hydra_jax.training.checkpoint_folder import Tally
 from hydra_jax.training.display import Display
 from hydra_jax.training.feed import Wait
 from hydra_jax.training.metrics import Line, MetricsFile
 from hydra_jax.training.run_folder import Record
+from pallas_kernels.backends import default_device
 
 
 class Launched(NamedTuple):
@@ -36,12 +38,16 @@ def diverged(step: int, sign: str) -> HydraError:
 class Monitor:
     """Checks, times and logs steps. It reads each one after the next is launched, so the device always has work."""
 
-    def __init__(self, record: Record, file: MetricsFile, display: Display, began: float, tally: Tally) -> None:
+    def __init__(
+        self, record: Record, file: MetricsFile, display: Display, began: float, tally: Tally, devices: int = 1
+    ) -> None:
         self.tally = tally
         self._config, self._last_step = record.config, record.steps
         self._file, self._display = file, display
-        self._device = jax.local_devices()[0]
-        self._peak_tokens_per_s = hardware.peak_flops(self._device) / hardware.flops_per_token(self._config.model)
+        self._device = default_device()
+        # Simulated devices share their host's cores.
+        peak = hardware.peak_flops(self._device) * (jax.process_count() if self._device.platform == "cpu" else devices)
+        self._peak_tokens_per_s = peak / flops_per_token(self._config.model, self._config.length)
         self._began: float | None = began
         self._start_up: Line = {}
         self._watcher = ThreadPoolExecutor(1)

@@ -1,6 +1,7 @@
 """The update rule and its learning-rate schedule."""
 
 import collections
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from hydra_jax.config import Config, OptimizerConfig
+from hydra_jax.mesh.sharding import Specs, on_whole_matrices, split_axis, whole_shape
 from hydra_jax.model import Weights
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic, which takes singular values to about 0.7-1.2.
@@ -27,7 +29,13 @@ def schedule(config: OptimizerConfig, step: int, steps: int) -> float:
 
 
 def apply_gradients(
-    config: Config, weights: Weights, state: optax.OptState, gradients: Weights, rate: Array, applies: Bool[Array, ""]
+    config: Config,
+    weights: Weights,
+    state: optax.OptState,
+    gradients: Weights,
+    rate: Array,
+    applies: Bool[Array, ""],
+    specs: Specs = None,
 ) -> tuple[Weights, optax.OptState]:
     """One update at `rate` times the peak learning rate, or, unless `applies`, the weights and state as they were.
 
@@ -35,14 +43,16 @@ def apply_gradients(
     XLA copy them, and a GPU would take a `cond`'s predicate to the host.
     """
     gradients = jax.tree.map(lambda gradient: jnp.where(applies, gradient, 0), gradients)
-    updates, after = make_optimizer(config, applies).update(gradients, state, weights)
+    updates, after = make_optimizer(config, applies, specs).update(gradients, state, weights)
     # The state's scalars are Adam's step counts.
     state = jax.tree.map(lambda new, old: new if new.ndim else jnp.where(applies, new, old), after, state)
     return optax.tree.where(applies, optax.tree.add_scale(weights, rate, updates), weights), state
 
 
-def make_optimizer(config: Config, decays: Bool[Array, ""] | bool = True) -> optax.GradientTransformation:
-    """The updates at the peak learning rate, from gradients that are already clipped."""
+def make_optimizer(
+    config: Config, decays: Bool[Array, ""] | bool = True, specs: Specs = None
+) -> optax.GradientTransformation:
+    """The updates at the peak learning rate, from clipped gradients. `specs` say how the weights are split."""
     options = config.optimizer
     beta1, beta2, momentum = (jnp.where(decays, rate, 1) for rate in (options.beta1, options.beta2, options.momentum))
 
@@ -50,7 +60,7 @@ def make_optimizer(config: Config, decays: Bool[Array, ""] | bool = True) -> opt
         return optax.chain(direction, optax.add_decayed_weights(decay), optax.scale(-rate))
 
     adam = optax.scale_by_adam(beta1, beta2, ADAM_EPSILON)
-    muon = optax.chain(optax.trace(momentum, nesterov=True), _scale_by_orthogonalizing(config.dtype))
+    muon = optax.chain(optax.trace(momentum, nesterov=True), _scale_by_orthogonalizing(config.dtype, specs))
     rules = {
         "hidden": descend(muon if options.name == "muon" else adam, options.learning_rate, options.weight_decay),
         "head": descend(adam, options.learning_rate, options.weight_decay),
@@ -78,19 +88,22 @@ def orthogonalize(matrices: Float[Array, "count m n"], dtype: DTypeLike) -> Floa
     return x
 
 
-def _scale_by_orthogonalizing(dtype: DTypeLike) -> optax.GradientTransformation:
+def _scale_by_orthogonalizing(dtype: DTypeLike, specs: Specs) -> optax.GradientTransformation:
     """Muon's direction, at the size of an AdamW update. Matrices of one shape share their matmuls."""
+    axes = {path: split_axis(spec) for path, spec in jax.tree.leaves_with_path(specs)}
 
     @jax.named_scope("muon")
     def update(updates: Any, _: Any) -> Any:
         matrices, structure = jax.tree.flatten(updates)
         by_shape = collections.defaultdict(list)
-        for index, matrix in enumerate(matrices):
-            by_shape[matrix.shape].append(index)
-        for shape, indices in by_shape.items():
-            directions = orthogonalize(jnp.stack([matrices[index] for index in indices]), dtype)
+        for index, (path, matrix) in enumerate(jax.tree.leaves_with_path(updates)):
+            by_shape[matrix.shape, axes.get(path)].append(index)
+        for (shape, axis), indices in by_shape.items():
+            stack = jnp.stack([matrices[index] for index in indices])
+            directions = on_whole_matrices(functools.partial(orthogonalize, dtype=dtype), stack, axis)
+            size = ADAMW_UPDATE_RMS * math.sqrt(max(whole_shape(shape, axis)))
             for index, direction in zip(indices, directions, strict=True):
-                matrices[index] = direction.astype(jnp.float32) * (ADAMW_UPDATE_RMS * math.sqrt(max(shape)))
+                matrices[index] = direction.astype(jnp.float32) * size
         return jax.tree.unflatten(structure, matrices)
 
     return optax.stateless(update)

@@ -11,11 +11,11 @@ from hydra_jax.training.monitor import Monitor
 
 
 class Profiler(contextlib.ExitStack):
-    """Traces the steps that the config names. Leaving it ends a trace that the run did not outlast."""
+    """Traces the steps that the config names, given a folder. Leaving it ends a trace that the run did not outlast."""
 
-    def __init__(self, config: Config, folder: Path, monitor: Monitor, display: Display) -> None:
+    def __init__(self, config: Config, folder: Path | None, monitor: Monitor, display: Display) -> None:
         super().__init__()
-        first = config.profile_from
+        first = None if folder is None else config.profile_from
         self._window = range(0) if first is None else range(first, first + config.profile_steps)
         self._folder, self._monitor, self._display = folder, monitor, display
         self._is_tracing = False
@@ -30,7 +30,9 @@ class Profiler(contextlib.ExitStack):
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0  # Tracing every Python call would slow the host enough to stall a GPU.
             self.callback(self._display.note, f"The profile from step {step:,} on is in {self._folder}.")
-            self.enter_context(jax.profiler.trace(self._folder, create_perfetto_trace=True, profiler_options=options))
+            self.enter_context(
+                jax.profiler.trace(str(self._folder), create_perfetto_trace=True, profiler_options=options)
+            )
         else:
             self.close()
         self._monitor.start_clock()

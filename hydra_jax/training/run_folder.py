@@ -29,7 +29,8 @@ BUDGET = frozenset({"steps", "tokens", "seconds", "tokens_per_parameter"})
 # A resume may change these. The data may move, since it is checked by its content.
 CHANGEABLE = BUDGET | {"out", "data", "val_data", "outage_seconds", "micro_batch", "loss_chunk", "backend", "autotune"}
 CHANGEABLE |= {"log_every", "val_every", "val_batch", "checkpoint_every", "keep_checkpoints", "htm.regions"}
-CHANGEABLE |= {"max_skips", "profile_from", "profile_steps", "remat"}
+CHANGEABLE |= {"max_skips", "profile_from", "profile_steps", "remat", "tensorboard", "wandb", "sync_cache"}
+CHANGEABLE |= {"mesh", "fsdp", "coordinator", "hosts", "host_index"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,7 @@ def claim(folder: Path) -> Iterator[None]:
     """Holds the folder for one run. Refuses one that is in use, or that holds anything but a run."""
     if folder.exists() and not folder.is_dir():
         raise HydraError(f"{folder} is a file. Give --out a folder.")
-    is_new = not folder.exists()
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -104,8 +105,9 @@ def claim(folder: Path) -> Iterator[None]:
                 raise
             raise cannot_write(folder, os.strerror(error.errno)) from error
         finally:
-            if is_new and not any(folder.iterdir()):
-                folder.rmdir()
+            with contextlib.suppress(OSError):  # Only an empty folder goes.
+                for path in made:
+                    path.rmdir()
     finally:
         os.close(descriptor)
 

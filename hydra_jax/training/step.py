@@ -1,5 +1,7 @@
 """The training state, and the compiled functions that create and advance it."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +13,8 @@ from jaxtyping import Array, Float, Int
 from hydra_jax.compilation import REPEATABLE
 from hydra_jax.config import Config
 from hydra_jax.htm import Recall
+from hydra_jax.mesh import sharding
+from hydra_jax.mesh.sharding import ONE_DEVICE, ROWS, WHOLE, Placement
 from hydra_jax.model import LanguageModel, Weights
 from hydra_jax.model.language_model import outline, weights_of
 from hydra_jax.training.optimizer import apply_gradients, make_optimizer
@@ -33,10 +37,10 @@ class StepMetrics(NamedTuple):
     anomaly: Float[Array, ""] | None
 
 
-def initial_state(config: Config) -> TrainState:
-    """Random weights and a fresh optimizer, made on the device by one program."""
+def initial_state(config: Config, placement: Placement = ONE_DEVICE) -> TrainState:
+    """Random weights and a fresh optimizer, made in place by one program. They do not depend on the mesh."""
 
-    @jax.jit
+    @functools.partial(jax.jit, out_shardings=jax.tree.map(lambda x: x.sharding, state_shapes(config, placement)))
     def initialize(seed: Array) -> TrainState:
         weights = weights_of(LanguageModel(config.model, config.branch, rngs=nnx.Rngs(jax.random.key(seed))))
         return TrainState(weights, make_optimizer(config).init(weights))
@@ -45,67 +49,82 @@ def initial_state(config: Config) -> TrainState:
     return state
 
 
-def state_shapes(config: Config) -> TrainState:
-    """The state's shapes and dtypes, with nothing allocated."""
+def state_shapes(config: Config, placement: Placement = ONE_DEVICE) -> TrainState:
+    """The state's shapes, dtypes and shardings, with nothing allocated."""
     _, weights = outline(config.model, config.branch)
-    return TrainState(weights, jax.eval_shape(make_optimizer(config).init, weights))
+    state = TrainState(weights, jax.eval_shape(make_optimizer(config).init, weights))
+    return placement.shapes(state, placement.specs(state))
 
 
-def compile_step(config: Config, bos: int) -> jax.stages.Compiled:
-    """`trace_step`, compiled for the default device."""
-    lowered: jax.stages.Lowered = trace_step(config, bos).lower()
+def compile_step(config: Config, bos: int, placement: Placement = ONE_DEVICE) -> jax.stages.Compiled:
+    """`trace_step`, compiled."""
+    lowered: jax.stages.Lowered = trace_step(config, bos, placement).lower()
     return lowered.compile({} if config.autotune else REPEATABLE)
 
 
-def trace_step(config: Config, bos: int) -> jax.stages.Traced:
+def trace_step(config: Config, bos: int, placement: Placement = ONE_DEVICE) -> jax.stages.Traced:
     """Traces `step(state, tokens, recalled, rate) -> (state, StepMetrics)`, which takes over the old state's memory.
 
     `tokens` is int32 [batch, length + 1]. `recalled` is the memory's `Recall` for its inputs, or None without the
     branch. `rate` is the schedule's share of the peak learning rate: as an argument, it lets one cached program serve
     every budget. If the loss or the gradient's norm is not finite, the state comes back unchanged.
     """
+    shapes, passes = state_shapes(config, placement), config.passes_on(placement.devices)
+    specs, loss_of_whole_weights = placement.specs(shapes), pass_loss(config, bos)
+
+    def partial_loss(weights: Weights, *part: Any) -> tuple[Array, Array | None]:
+        return loss_of_whole_weights(sharding.gather(weights, specs.weights, config.dtype), *part)
+
+    def accumulate(weights: Weights, *batch: Any) -> Any:
+        one_pass = jax.value_and_grad(partial_loss, has_aux=True)
+        if passes == 1:
+            return one_pass(weights, *batch)
+        zeros = (jnp.zeros(()), None if config.no_htm else jnp.zeros(())), jax.tree.map(jnp.zeros_like, weights)
+        parts = jax.tree.map(lambda x: x.reshape(passes, -1, *x.shape[1:]), batch)
+        return jax.lax.scan(lambda sums, part: (optax.tree.add(sums, one_pass(weights, *part)), None), zeros, parts)[0]
+
+    def train_step(
+        state: TrainState, tokens: Int[Array, "rows length+1"], recalled: Recall | None, rate: Float[Array, ""]
+    ) -> tuple[TrainState, StepMetrics]:
+        # Shares of the whole batch's mean, so that passes and devices simply add up however many tokens each scores.
+        scored = tokens[:, 1:] != bos
+        shares = scored / jnp.maximum(placement.total(scored.sum()), 1)
+        sums, gradients = accumulate(state.weights, tokens, recalled, shares)
+        loss, gate = placement.total(sums)
+        with jax.named_scope("optimizer"):
+            gradients = sharding.sum_gradients(placement, gradients, specs.weights)
+            norm = sharding.global_norm(gradients, specs.weights)
+            gradients = optax.tree.scale(jnp.minimum(1, config.optimizer.clip_norm / norm), gradients)
+            finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+            state = TrainState(*apply_gradients(config, *state, gradients, rate, finite, specs.weights))
+        anomaly = None if recalled is None else placement.total(jnp.sum(shares * recalled.anomaly))
+        return state, StepMetrics(loss, norm, gate, anomaly)
+
+    inputs = placement.shapes(input_shapes(config, config.batch), ROWS)
+    rate = placement.shapes(jax.ShapeDtypeStruct((), jnp.float32), WHOLE)
+    on_shards = placement.on_shards(train_step, (specs, ROWS, ROWS, WHOLE), (specs, WHOLE))
+    return jax.jit(on_shards, donate_argnums=0).trace(shapes, *inputs, rate)
+
+
+def pass_loss(config: Config, bos: int) -> Callable[[Weights, Array, Recall | None, Array], tuple[Array, Array | None]]:
+    """One pass: from whole weights, tokens, their recall and each target's share, the sums of the loss and the gate."""
     graph, _ = outline(config.model, config.branch, dtype=config.dtype, backend=config.backend, remat=config.remat)
 
-    def partial_loss(
-        weights: Weights, tokens: Array, recalled: Recall | None, shares: Array
-    ) -> tuple[Array, Array | None]:
+    def loss(weights: Weights, tokens: Array, recalled: Recall | None, shares: Array) -> tuple[Array, Array | None]:
         model = nnx.merge(graph, weights)
         features, _ = model.features(tokens[:, :-1], tokens[:, :-1] == bos)
         mixture = model.mixture(features, recalled)
         gate = None if mixture is None else jnp.sum(shares * mixture.gate)
         return model.loss(features, mixture, tokens[:, 1:], shares, chunk=config.loss_chunk), gate
 
-    def accumulate(weights: Weights, *batch: Any) -> Any:
-        one_pass = jax.value_and_grad(partial_loss, has_aux=True)
-        if config.passes == 1:
-            return one_pass(weights, *batch)
-        zeros = (jnp.zeros(()), None if config.no_htm else jnp.zeros(())), jax.tree.map(jnp.zeros_like, weights)
-        parts = jax.tree.map(lambda x: x.reshape(config.passes, -1, *x.shape[1:]), batch)
-        return jax.lax.scan(lambda sums, part: (optax.tree.add(sums, one_pass(weights, *part)), None), zeros, parts)[0]
-
-    def train_step(
-        state: TrainState, tokens: Int[Array, "batch length+1"], recalled: Recall | None, rate: Float[Array, ""]
-    ) -> tuple[TrainState, StepMetrics]:
-        # Shares of the whole batch's mean, so that the passes simply add up however many tokens each one scores.
-        scored = tokens[:, 1:] != bos
-        shares = scored / jnp.maximum(scored.sum(), 1)
-        (loss, gate), gradients = accumulate(state.weights, tokens, recalled, shares)
-        with jax.named_scope("optimizer"):
-            norm = optax.tree.norm(gradients)
-            gradients = optax.tree.scale(jnp.minimum(1, config.optimizer.clip_norm / norm), gradients)
-            finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-            state = TrainState(*apply_gradients(config, *state, gradients, rate, finite))
-        anomaly = None if recalled is None else jnp.sum(shares * recalled.anomaly)
-        return state, StepMetrics(loss, norm, gate, anomaly)
-
-    tokens = jax.ShapeDtypeStruct((config.batch, config.length + 1), jnp.int32)
-    operands = state_shapes(config), tokens, _recall_shapes(config), jax.ShapeDtypeStruct((), jnp.float32)
-    return jax.jit(train_step, donate_argnums=0).trace(*operands)
+    return loss
 
 
-def _recall_shapes(config: Config) -> Recall | None:
+def input_shapes(config: Config, rows: int) -> tuple[jax.ShapeDtypeStruct, Recall | None]:
+    """The tokens and the recall of this many rows."""
+    tokens = jax.ShapeDtypeStruct((rows, config.length + 1), jnp.int32)
     if config.no_htm:
-        return None
-    tokens, votes = (config.batch, config.length), config.htm.voters * config.htm.cells
-    shapes: Any = map(jax.ShapeDtypeStruct, [(*tokens, votes), (*tokens, votes), tokens], ["int32", "uint8", "float32"])
-    return Recall._make(shapes)
+        return tokens, None
+    each, votes = (rows, config.length), config.htm.voters * config.htm.cells
+    shapes: Any = map(jax.ShapeDtypeStruct, [(*each, votes), (*each, votes), each], ["int32", "uint8", "float32"])
+    return tokens, Recall._make(shapes)

@@ -6,18 +6,19 @@ from jaxtyping import Array, UInt16
 
 from hydra_jax.config import Config
 from hydra_jax.data import Batch
+from hydra_jax.mesh.sharding import ONE_DEVICE, ROWS, Placement
 
 MEAN_DOCUMENT = 400
 
 
-def batch(config: Config, bos: int) -> Batch:
+def batch(config: Config, bos: int, placement: Placement = ONE_DEVICE) -> Batch:
     """Documents whose tokens follow Zipf's law, as those of text do."""
     random, shape = np.random.default_rng(0), (config.batch, config.length + 1)
     frequencies = 1 / np.arange(1, config.model.vocab_size + 1)
     tokens = random.choice(len(frequencies), shape, p=frequencies / frequencies.sum())
     tokens[tokens == bos] = (bos + 1) % len(frequencies)
     tokens[random.random(shape) < 1 / MEAN_DOCUMENT] = bos
-    return Batch(jax.device_put(tokens.astype(np.int32)), {}, 0.0)
+    return Batch(placement.put(tokens.astype(np.int32), ROWS), {}, 0.0)
 
 
 def fingerprints(config: Config) -> UInt16[Array, "vocab bits"]:

@@ -1,0 +1,49 @@
+"""One host of a run, for test_meshes.py: `mesh_host.py STARTS FLAGS...` runs the command line once for each start.
+
+A start is JSON with more `flags`, and may name the step of a `signal` or of a data `outage`, or a file for the
+compiled `program`. The exit statuses go to stdout's last line.
+"""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from hydra_jax.cli import main
+from hydra_jax.data import Batches, OutageError
+from hydra_jax.training import loop
+
+compiled = {}
+
+
+def run(start):
+    def schedule(options, step, steps, real=loop.schedule):
+        if step == start.get("signal"):
+            signal.raise_signal(signal.SIGTERM)
+        return real(options, step, steps)
+
+    def compile_step(config, bos, placement, real=loop.compile_step):
+        if placement not in compiled:
+            compiled[placement] = real(config, bos, placement)
+        if "program" in start:
+            Path(start["program"]).write_text(compiled[placement].as_text())
+        return compiled[placement]
+
+    class Failing(Batches):
+        def __next__(self):
+            batch = super().__next__()
+            if batch.position["step"] == start.get("outage"):
+                raise OutageError("The Hub is out of reach.")
+            return batch
+
+    with mock.patch.multiple(loop, schedule=schedule, compile_step=compile_step, Batches=Failing):
+        try:
+            return main([*sys.argv[2:], *start.get("flags", [])])
+        except SystemExit as stop:
+            return stop.code
+
+
+print(json.dumps([run(start) for start in json.loads(sys.argv[1])]))

@@ -1,0 +1,191 @@
+"""What can be checked of a mesh without having one."""
+
+import dataclasses
+import functools
+import re
+import types
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec
+from micro_run import exact_metrics, micro_config
+
+import hydra_jax
+from hydra_jax import HydraError
+from hydra_jax.cli import main
+from hydra_jax.htm import lookahead
+from hydra_jax.mesh import devices, sharding
+from hydra_jax.mesh.cluster import find_cluster
+from hydra_jax.mesh.request import Request, card_of, mesh_shape
+from hydra_jax.mesh.sharding import ROWS, WHOLE, Placement
+from hydra_jax.model.size import parameter_count
+from hydra_jax.training import start
+from hydra_jax.training.step import state_shapes, trace_step
+from pallas_kernels import backends
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--mesh 8", "a count and a kind"),
+        ("--mesh 0xH200", "a count and a kind"),
+        ("--mesh 2x4", "a count and a kind"),
+        ("--mesh 8xB999", r"asks for 8 x B999, but this host has \d+ x "),
+        ("--mesh 8xcpu", "asks for 8 x cpu, but this host has 1 x cpu. JAX had started"),
+        ("--mesh 3xcpu", r"--batch \(8\) must be a multiple of the number of devices \(3\)"),
+        ("--mesh 8xcpu --fsdp 3", r"--fsdp \(3\) must divide"),
+        ("--mesh 8xB999 --dry-run", "It has no B999"),
+        ("--hosts 2", "go together"),
+        ("--hosts 2 --host-index 2 --coordinator 127.0.0.1:1", "--host-index must be between 0 and 1"),
+        ("--hosts 2 --host-index 0 --coordinator 127.0.0.1", "must be HOST:PORT"),
+        ("--hosts 3 --host-index 0 --coordinator 127.0.0.1:1 --mesh 8xcpu", "3 hosts must divide it"),
+    ],
+)
+def test_a_wrong_mesh_is_refused_before_any_data_is_opened(flags, message, tmp_path, monkeypatch, capsys):
+    jax.devices()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(start, "open_corpus", None)
+    assert main(flags.split()) == 1
+    assert re.search(message, capsys.readouterr().err)
+    assert not list(tmp_path.iterdir())
+
+
+def test_devices_are_matched_by_whole_words(monkeypatch):
+    kinds = ["NVIDIA A100-SXM4-80GB"] * 2 + ["NVIDIA H200", "NVIDIA GH200 480GB"]
+    found = [types.SimpleNamespace(device_kind=kind, platform="gpu", id=index) for index, kind in enumerate(kinds)]
+    monkeypatch.setattr(jax, "devices", lambda _: found)
+    for mesh, ids in {"2xa100": [0, 1], "1xA100": [0], "1XH200": [2], "3xgpu": [0, 1, 2]}.items():
+        assert [device.id for device in devices._matching(Request.parse(mesh))] == ids
+    for mesh in ("1xA10", "2xH200"):
+        with pytest.raises(HydraError, match="has 2 x NVIDIA A100-SXM4-80GB and 1 x NVIDIA H200 and 1 x"):
+            devices._matching(Request.parse(mesh))
+    assert card_of("NVIDIA H100 PCIe").peak_flops < card_of("NVIDIA H100 80GB HBM3").peak_flops
+
+
+@pytest.mark.parametrize(
+    ("flags", "chosen"),
+    [
+        ("", ("tiny", "sample")),
+        ("--mesh 8xcpu", ("tiny", "sample")),
+        ("--mesh 8xH200", ("base", "nemotron")),
+        ("--mesh=8xH200 --preset 1.5b", ("1.5b", "nemotron")),
+        ("--mesh 8xH200 --data texts", ("base", "texts")),
+        ("--mesh 1xH200 --preset tiny", ("tiny", "sample")),
+    ],
+)
+def test_a_mesh_of_gpus_changes_the_defaults(flags, chosen, monkeypatch):
+    def train(config):
+        raise SystemExit(config)
+
+    monkeypatch.setattr(hydra_jax, "train", train)
+    with pytest.raises(SystemExit) as caught:
+        main(flags.split())
+    config = caught.value.code
+    assert config == hydra_jax.preset(chosen[0], data=chosen[1], mesh=config.mesh)
+
+
+def test_slurm_gives_the_cluster():
+    config, eight = hydra_jax.preset("base"), "0,1,2,3,4,5,6,7"
+    job = {"SLURM_JOB_ID": "1234567", "SLURM_NTASKS": "2", "SLURM_PROCID": "1", "CUDA_VISIBLE_DEVICES": eight}
+    assert find_cluster(config, job) is None  # A batch script that does not use srun.
+    step = job | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_LOCALID": "0"}
+    for nodes, first in {"gpu[007-008]": "gpu007", "a,b": "a", "r[1,3]n[02-04]-ib,x": "r1n02-ib"}.items():
+        assert find_cluster(config, step | {"SLURM_STEP_NODELIST": nodes}) == (f"{first}:24567", 2, 1, None)
+    step |= {"SLURM_STEP_NODELIST": "a,b", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1"}
+    assert find_cluster(config, step).gpus == [2, 3]
+    assert find_cluster(config, step | {"CUDA_VISIBLE_DEVICES": "2"}).gpus is None
+    named = dataclasses.replace(config, coordinator="c:9", hosts=3, host_index=2)
+    assert find_cluster(named, step) == ("c:9", 3, 2, None)
+
+
+def test_matrices_and_their_moments_are_split_along_an_axis_that_divides():
+    assert [mesh_shape(count, None, 960) for count in (1, 6, 8, 12, 32)] == [(1, 1), (1, 6), (1, 8), (2, 6), (4, 8)]
+    config = micro_config("", "")
+    config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=289, mlp_width=12))
+    state = state_shapes(config, Placement.abstract((2, 8)))
+    specs = {
+        jax.tree_util.keystr(path, simple=True, separator="."): x.sharding.spec
+        for path, x in jax.tree.leaves_with_path(state)
+    }
+    rows, columns = PartitionSpec("fsdp"), PartitionSpec(None, "fsdp")
+    for name, spec in {"up.kernel": rows, "down.kernel": columns, "head": columns, "B_bias": WHOLE}.items():
+        found = [value for key, value in specs.items() if key.endswith(name)]
+        assert len(found) >= 2 and set(found) == {spec}, name
+    assert set(jax.tree.leaves(Placement.abstract((1, 7)).specs(state))) == {WHOLE}
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("count", [3, 4, 5])
+def test_dealing_out_split_matrices_equals_working_on_whole_ones(axis, count):
+    def function(matrices):
+        return matrices @ matrices.mT @ matrices
+
+    whole = np.random.default_rng(0).integers(-3, 4, (count, 8, 12))
+    on_parts = functools.partial(sharding.on_whole_matrices, function, axis=axis)
+    parts = jax.jit(jax.vmap(on_parts, axis_name="fsdp"))(np.stack(np.split(whole, 4, 1 + axis)))
+    np.testing.assert_array_equal(np.concatenate(parts, 1 + axis), function(whole))
+
+
+def test_the_base_step_and_its_branch_lower_for_eight_h200s():
+    config, placement = hydra_jax.preset("base"), Placement.abstract((1, 8))
+    vocab = config.model.vocab_size
+    memory = placement.shapes(hydra_jax.htm.state_shapes(config.htm, vocab), WHOLE)
+    fingerprints = placement.shapes(jax.ShapeDtypeStruct((vocab, config.htm.retina.bits), "u2"), WHOLE)
+    tokens = placement.shapes(jax.ShapeDtypeStruct((config.batch, config.length + 1), "i4"), ROWS)
+    with backends.assuming("H200", (9, 0)):
+        step = trace_step(config, vocab - 1, placement)
+        recall, learn, _ = lookahead._programs(config.htm, vocab - 1, "auto", tokens.sharding)
+        traces = step, learn.trace(memory, fingerprints), recall.trace(memory.codes, memory.counts, [tokens] * 2)
+        program, learning, recalling = (traced.lower(lowering_platforms=("cuda",)).as_text() for traced in traces)
+    assert "mhlo.num_partitions = 8" in program
+    # The layers share their kernels, so depth costs no lowering time.
+    assert 2 <= program.count("custom_call @mosaic_gpu") < config.model.layers
+    assert len(re.findall("tf.aliasing_output|jax.buffer_donor", program)) == len(jax.tree.leaves(step.out_info[0]))
+    gathered = re.findall(r'"stablehlo.all_gather".*-> tensor<(\w+)>', program)
+    matrices = [weight for weight in jax.tree.leaves(state_shapes(config).weights) if weight.size > 10**6]
+    assert sorted(gathered) == sorted("{}x{}xbf16".format(*weight.shape) for weight in matrices)
+    assert "custom_call @mosaic_gpu" in learning
+    assert "all_reduce" in recalling and "all_gather" not in recalling
+
+
+@pytest.mark.parametrize(("name", "papers"), [("440m", 443.0e6), ("880m", 892.8e6), ("1.5b", 1494.7e6)])
+def test_the_large_presets_have_the_papers_sizes(name, papers):
+    """The paper's models tie a vocabulary of 128,256, which is 2,816 rows fewer than two of 65,536."""
+    model = hydra_jax.preset(name).model
+    assert parameter_count(model) - 2816 * model.width == pytest.approx(papers, abs=0.05e6)
+
+
+def test_a_dry_run_counts_what_moves_and_touches_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    config = micro_config("missing", "run", mesh="8xcpu", fsdp=4, batch=16, micro_batch=1)
+    plan = hydra_jax.dry_run(config)
+    weights = state_shapes(config).weights
+    block = weights["blocks"][0]
+    hidden = sum(
+        layer["kernel"].size for part in ("mixer", "mlp") for layer in block[part].values() if isinstance(layer, dict)
+    )
+    split = hidden + weights["head"].size + weights["embedding"].size
+    rest = sum(weight.size for weight in jax.tree.leaves(weights)) - split
+    sent = {name: mib * 2**20 for name, mib in plan.sent_per_device_and_step_mib.items()}
+    assert sent["gathering weights"] == 2 * 4 * split * 3 / 4  # Two passes, in float32, on a ring of four.
+    summed = sent["gathering weights"] + 4 * split / 4 + 2 * 4 * rest * 7 / 8
+    assert sent["summing gradients"] == pytest.approx(summed, abs=32)  # A few scalars are summed too.
+    assert plan.memory_per_device_gib["weights"] * 2**30 == 4 * (split / 4 + rest)
+    assert (plan.tokens_per_step, plan.sharding["head"]) == (16 * 32, "[288, 16] -> [72, 16]")
+
+    monkeypatch.setattr(hydra_jax, "dry_run", lambda config: plan)
+    assert main(["--mesh", "8xH200", "--dry-run"]) == 0
+    assert "8 x cpu, as data 2 x fsdp 4" in capsys.readouterr().out
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.gpu
+def test_a_mesh_of_one_gpu_trains_like_no_mesh(micro_corpus, tmp_path):
+    model = hydra_jax.ModelConfig(vocab_size=288, width=128, layers=1, mlp_width=128)
+    alone = micro_config(micro_corpus, tmp_path / "alone", model=model, dtype="bfloat16", length=128, steps=10)
+    meshed = dataclasses.replace(alone, out=tmp_path / "meshed", mesh=f"1x{jax.devices()[0].device_kind}")
+    summaries = [hydra_jax.train(config) for config in (alone, meshed)]
+    assert summaries[0].backend == summaries[1].backend != "xla"
+    losses = [[line["loss"] for line in exact_metrics(config.out) if "loss" in line] for config in (alone, meshed)]
+    np.testing.assert_allclose(*losses, rtol=2e-2)

@@ -1,0 +1,117 @@
+"""One run is handed from 8 devices to 2 hosts of 4, and then to one device. A run on one device is the yardstick."""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from micro_run import as_flags, exact_metrics, micro_config, saved_steps
+
+import hydra_jax
+from hydra_jax.model.language_model import outline
+from hydra_jax.training import checkpoints
+
+STEPS = 14
+
+
+def launch(config, starts, *flags):
+    command = [sys.executable, Path(__file__).with_name("mesh_host.py"), json.dumps(starts), *as_flags(config), *flags]
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
+    }
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def outcomes(*processes):
+    try:
+        printed = [process.communicate(timeout=900) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * len(processes), printed
+    assert not any("Traceback" in err for _, err in printed), printed
+    return [types.SimpleNamespace(statuses=json.loads(out.splitlines()[-1]), out=out, err=err) for out, err in printed]
+
+
+@pytest.fixture(scope="module")
+def relay(micro_corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("meshes")
+    settings = {"batch": 16, "micro_batch": 16, "steps": STEPS, "log_every": 1, "val_every": 3, "val_batch": 2}
+    alone = micro_config(micro_corpus, folder / "alone", **settings, checkpoint_every=100, keep_checkpoints=9)
+    hydra_jax.train(alone)
+
+    config = dataclasses.replace(alone, out=str(folder / "relay"))
+    first = {"signal": 3, "program": str(folder / "program.txt")}
+    (eight,) = outcomes(launch(config, [first], "--mesh=8xcpu", "--fsdp=4", "--micro-batch=1"))
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        flags = ["--mesh=8xcpu", "--hosts=2", f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"]
+    refused = {"flags": ["--seed=1"]}
+    starts = [[{}, {}, {}, refused, {}], [{"signal": 5}, {"outage": 11}, refused, refused, {}]]
+    hosts = outcomes(*(launch(config, starts[index], *flags, f"--host-index={index}") for index in range(2)))
+    return types.SimpleNamespace(alone=alone, config=config, eight=eight, hosts=hosts, program=Path(first["program"]))
+
+
+def assert_same_to_rounding(config, alone):
+    for line, wanted in zip(exact_metrics(config.out), exact_metrics(alone.out), strict=True):
+        assert line == pytest.approx(wanted, rel=1e-4)
+    (state, memory), (wanted, wanted_memory) = (checkpoints.load_state(Path(c.out), STEPS, c) for c in (config, alone))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-3), state, wanted)
+    jax.tree.map(np.testing.assert_array_equal, memory, wanted_memory)
+    assert checkpoints.load_position(Path(config.out), STEPS) == checkpoints.load_position(Path(alone.out), STEPS)
+
+
+def test_every_mesh_gives_the_losses_of_one_device(relay):
+    assert "8 x cpu on 1 host(s), as data 2 x fsdp 4" in relay.eight.err
+    assert "8 x cpu on 2 host(s), as data 1 x fsdp 8" in relay.hosts[0].err
+    assert_same_to_rounding(relay.config, relay.alone)
+
+
+def test_a_checkpoint_of_two_hosts_goes_on_on_one_device(relay, tmp_path):
+    config = dataclasses.replace(relay.config, out=shutil.copytree(relay.config.out, tmp_path / "run"))
+    shutil.rmtree(tmp_path / f"run/checkpoints/{STEPS}")
+    hydra_jax.train(config)
+    assert_same_to_rounding(config, relay.alone)
+
+
+def test_what_stops_one_host_stops_all_at_the_same_step(relay):
+    first, second = relay.hosts
+    assert (relay.eight.statuses, first.statuses, second.statuses) == ([143], [143, 1, 1, 1, 0], [143, 1, 1, 1, 0])
+    assert saved_steps(relay.config) == [3, 5, 10, STEPS]
+    assert "error: Host 1 cannot read its data. The Hub is out of reach." in first.err
+    assert "error: Host 1 stopped: Every host needs the first host's settings, but --seed is 0 there" in first.err
+    assert re.search("error: Host 0 stopped: .* holds a run with other settings: --seed was 0, is 1", second.err)
+
+
+def test_only_the_first_host_reports(relay):
+    first, second = relay.hosts
+    assert f"step {STEPS}/{STEPS}" in first.err
+    assert "val_bpb" in first.out
+    assert not re.search(r"step \d+/|tokenizer|val_bpb", second.err + second.out)
+
+
+def test_the_compiled_step_moves_only_weights_and_their_gradients(relay):
+    """Each array that a collective gives has the size of a weight, of a part of one, or of one for Muon."""
+    sizes = {leaf.size for leaf in jax.tree.leaves(outline(relay.config.model, relay.config.htm)[1])}
+    moves = re.findall(
+        r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-\w+)[-\w]*\(", relay.program.read_text()
+    )
+    assert {kind for _, kind in moves} == {"all-gather", "all-reduce", "reduce-scatter", "all-to-all"}
+    for result, kind in moves:
+        for shape in re.findall(r"\[([\d,]*)]", result):
+            size = math.prod(int(side) for side in shape.split(",") if side)
+            assert size in (sizes if kind == "all-gather" else {1, *sizes, *(size // 4 for size in sizes)}), result
+    assert sum(kind == "all-gather" for _, kind in moves) == 6  # The four matrices of the layer, and the two tables.
