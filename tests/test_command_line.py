@@ -9,21 +9,9 @@ import pytest
 
 import hydra_jax
 from hydra_jax.cli import main
-from hydra_jax.data import open_corpus
 from pallas_kernels import backends
 
 ROOT = Path(__file__).parents[1]
-
-
-def test_eval_prints_one_object_that_agrees_with_the_runs_validation(finished_run, tmp_path, capsys):
-    config, summary = finished_run
-    documents = open_corpus(config).validation(config.val_bytes)
-    (tmp_path / "held-out.jsonl").write_text("\n".join(json.dumps({"body": text}) for text in documents))
-    assert main(["eval", "--checkpoint", config.out, "--data", str(tmp_path), "--text-column", "body", "--json"]) == 0
-    result = json.loads(capsys.readouterr().out)
-    assert list(result) == ["bpb", "loss", "ppl", "tokens", "bytes", "documents"]
-    assert result["bpb"] == pytest.approx(summary.val_bpb, rel=1e-6)
-    assert result["documents"] == 8
 
 
 def test_generate_prints_the_continuation(finished_run, capsys):

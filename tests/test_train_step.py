@@ -11,10 +11,11 @@ from micro_run import micro_config
 import hydra_jax
 from hydra_jax import compilation, htm
 from hydra_jax.htm import lookahead
-from hydra_jax.inference import evaluation, generation
+from hydra_jax.inference import generation
 from hydra_jax.inference.sampling import Sampler
+from hydra_jax.mesh.sharding import ONE_DEVICE
 from hydra_jax.model.language_model import assemble, outline
-from hydra_jax.training import synthetic
+from hydra_jax.training import synthetic, validation
 from hydra_jax.training.step import compile_step, initial_state, trace_step
 from pallas_kernels import backends
 
@@ -115,11 +116,12 @@ def test_validating_and_sampling_lower_for_cuda_on_the_pallas_kernels(monkeypatc
     monkeypatch.setattr(backends, "compute_capability", lambda: (9, 0))
     config = hydra_jax.preset("base")
     codes = htm.state_shapes(config.htm, config.model.vocab_size).codes
-    model = assemble(*outline(config.model, config.htm, dtype="bfloat16", backend="pallas"), codes)
+    graph, weights = outline(config.model, config.htm, dtype="bfloat16", backend="pallas")
+    model = assemble(graph, weights, codes)
     rows, token, flag = np.zeros((16, 2049), np.int32), np.zeros(1, np.int32), np.zeros(1, bool)
     context = generation._begin.eval_shape(model, token, flag)
     for traced in (
-        evaluation._token_losses.trace(model, rows, 0),
+        validation.token_losses.trace(graph, weights, codes, rows, 0, ONE_DEVICE),
         generation._decode.trace(model, context, Sampler(9, 0.8, (5, 0.9), 0), flag, 0, 0, 0, 64),
     ):
         assert "custom_call @mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -1,4 +1,3 @@
-import math
 import re
 import shutil
 from pathlib import Path
@@ -10,8 +9,10 @@ import pytest
 import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.data import Tokenizer
-from hydra_jax.inference.evaluation import _token_losses
 from hydra_jax.inference.trained_model import TrainedModel
+from hydra_jax.mesh.sharding import ONE_DEVICE
+from hydra_jax.model.language_model import outline, weights_of
+from hydra_jax.training.validation import token_losses
 
 DOCUMENTS = ["the state carries", "記憶 🙂 naïve", "<|bos|> stays text", "Привет\x00"]
 
@@ -19,25 +20,6 @@ DOCUMENTS = ["the state carries", "記憶 🙂 naïve", "<|bos|> stays text", "�
 @pytest.fixture(scope="module")
 def model(finished_run):
     return hydra_jax.load(finished_run[0].out)
-
-
-def test_bits_per_byte_follow_from_the_logits_and_the_utf8_size(model):
-    text = "記憶 🙂 the naïveqzqz"
-    ids = [model.tokenizer.bos_id, *model.tokenizer.encode(text)]
-    log_probabilities = np.asarray(jax.nn.log_softmax(model.logits([ids])))[0]
-    nats = -sum(float(log_probabilities[position, token]) for position, token in enumerate(ids[1:]))
-    result = model.evaluate([text])
-    assert (result.tokens, result.bytes, result.documents) == (len(ids) - 1, 26, 1)
-    assert result.bpb == pytest.approx(nats / math.log(2) / 26, rel=1e-5)
-    assert result.ppl == pytest.approx(math.exp(nats / result.tokens), rel=1e-4)
-
-
-def test_evaluation_counts_every_byte_at_any_batch_size(model):
-    documents = DOCUMENTS * 9
-    large, small = (model.evaluate(iter(documents), batch) for batch in (8, 3))
-    assert large.bytes == small.bytes == len("".join(documents).encode())
-    assert large.documents == 36
-    assert large.bpb == pytest.approx(small.bpb, rel=1e-6)
 
 
 def test_greedy_tokens_are_the_argmax_of_the_logits_whatever_else_is_in_the_batch(model):
@@ -67,7 +49,10 @@ def test_the_losses_agree_with_the_logits_where_the_memory_votes(model):
     tokens = repeated(model)
     tokens[0, 30] = model.tokenizer.bos_id
     wanted = -np.take_along_axis(np.asarray(model.logits(tokens))[:, :-1], tokens[:, 1:, None], -1)[..., 0]
-    np.testing.assert_allclose(_token_losses(model.module, tokens, model.tokenizer.bos_id), wanted, atol=1e-5)
+    module = model.module
+    graph, _ = outline(module.config, module.branch)
+    losses = token_losses(graph, weights_of(module), module.codes, tokens, model.tokenizer.bos_id, ONE_DEVICE)
+    np.testing.assert_allclose(losses, wanted, atol=1e-5)
 
 
 def test_later_tokens_leave_the_whole_models_earlier_logits_bit_identical(model):
@@ -130,9 +115,6 @@ def test_samples_follow_the_seed_and_the_distribution(model):
         (lambda model: model.generate(["text"], temperature=None), "temperature must be a number"),
         (lambda model: model.generate(["text"], seed=None), "seed must be an integer"),
         (lambda model: model.generate([[5, 9]]), "item 0 is of type list"),
-        (lambda model: model.evaluate(["text", {"text": "a"}]), "item 1 is of type dict"),
-        (lambda model: model.evaluate("text"), "list of strings"),
-        (lambda model: model.evaluate([""]), "no text"),
     ],
 )
 def test_bad_input_is_named(model, call, message):

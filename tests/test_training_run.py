@@ -15,8 +15,10 @@ from hydra_jax.data import Batches, OutageError, open_corpus
 from hydra_jax.htm import Retina
 from hydra_jax.mesh.hosts import Hosts
 from hydra_jax.mesh.sharding import ONE_DEVICE
+from hydra_jax.model.language_model import weights_of
 from hydra_jax.model.size import parameter_count
 from hydra_jax.training import budget, checkpoints, loop, run_folder
+from hydra_jax.training.validation import validate
 
 
 @pytest.fixture
@@ -94,7 +96,8 @@ def test_a_run_without_the_branch_has_none_of_it(finished_run, tmp_path):
     assert not {"retina.npz", "codes", "pooler"} & {path.name for path in tmp_path.rglob("*")}
     assert not {"gate", "anomaly", "column_usage"} & read_metrics(tmp_path)[0].keys()
     validation = open_corpus(config).validation(config.val_bytes)
-    assert hydra_jax.load(tmp_path).evaluate(validation).bpb == summary.val_bpb
+    model = hydra_jax.load(tmp_path)
+    assert validate(config, weights_of(model.module), None, model.tokenizer, validation).bpb == summary.val_bpb
     with pytest.raises(HydraError, match="--no-htm was True, is False"):
         hydra_jax.train(dataclasses.replace(config, no_htm=False))
 

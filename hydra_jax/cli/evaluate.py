@@ -1,20 +1,31 @@
 """The `eval` command."""
 
+import contextlib
 import dataclasses
 import sys
+from typing import Any
 
 from hydra_jax import data
 from hydra_jax.cli.parsing import ModelFlags, parse, print_fields
+from hydra_jax.errors import HydraError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Eval(ModelFlags):
-    """Scores a run's newest checkpoint on some text."""
+    """Scores a model on some text (--data), or on tasks of lm-evaluation-harness (--tasks)."""
 
-    data: str
+    data: str | None = None
     """The text: `sample`, an hf:// path, or a local file, folder or glob. If it has val* files, only those count."""
     text_column: str = "text"
     """The parquet column or JSON key that holds the text."""
+    tasks: tuple[str, ...] = ()
+    """Names of tasks, groups or tags, with commas or spaces between them."""
+    include_path: str | None = None
+    """A folder of your own task definitions."""
+    limit: int | None = None
+    """Most examples to take from each task."""
+    num_fewshot: int | None = None
+    """Solved examples before each question, in place of the task's own number."""
     batch: int = 8
     """Rows per batch. It does not change the result."""
     json: bool = False
@@ -23,7 +34,31 @@ class _Eval(ModelFlags):
 
 def run(arguments: list[str]) -> None:
     flags = parse(_Eval, "eval", arguments)
-    documents = data.read_documents(data.DataConfig(data=flags.data, text_column=flags.text_column))
+    if (flags.data is None) == (not flags.tasks):
+        raise HydraError("Give either --data, to score some text, or --tasks, to run lm-evaluation-harness.")
+    with contextlib.redirect_stdout(sys.stderr):  # The harness prints as it works.
+        result = _run_tasks(flags) if flags.data is None else _score_text(flags, flags.data)
+    print_fields(result, as_json=flags.json)
+
+
+def _score_text(flags: _Eval, source: str) -> dict[str, Any]:
+    for name in ("include_path", "limit", "num_fewshot"):
+        if getattr(flags, name) is not None:
+            raise HydraError(f"--{name.replace('_', '-')} applies only to --tasks. Leave it out with --data.")
+    documents = data.read_documents(data.DataConfig(data=source, text_column=flags.text_column))
     model = flags.load()
-    print(f"Scoring the val* files of {flags.data}, or if it has none all of it, trained on or not.", file=sys.stderr)
-    print_fields(dataclasses.asdict(model.evaluate(documents, flags.batch)), as_json=flags.json)
+    print(f"Scoring the val* files of {source}, or if it has none all of it, trained on or not.", file=sys.stderr)
+    return dataclasses.asdict(model.evaluate(documents, flags.batch))
+
+
+def _run_tasks(flags: _Eval) -> dict[str, Any]:
+    from hydra_jax.inference.tasks import evaluate_tasks
+
+    return evaluate_tasks(
+        flags.load(),
+        " ".join(flags.tasks).replace(",", " ").split(),
+        include_path=flags.include_path,
+        limit=flags.limit,
+        num_fewshot=flags.num_fewshot,
+        batch=flags.batch,
+    )

@@ -5,13 +5,9 @@ import math
 import sys
 from collections.abc import Iterable
 
-import jax
-import numpy as np
-from jaxtyping import Array, Float, Int
-
-from hydra_jax.compilation import REPEATABLE
-from hydra_jax.data import Tokenizer, validation_batches
+from hydra_jax.data import Tokenizer
 from hydra_jax.errors import HydraError
+from hydra_jax.inference.scoring import score
 from hydra_jax.model import LanguageModel
 
 LOSS_CHUNK = 2048
@@ -39,7 +35,7 @@ def perplexity(loss: float) -> float:
 def evaluate(
     model: LanguageModel, tokenizer: Tokenizer, documents: Iterable[str], rows: int, length: int
 ) -> Evaluation:
-    """Scores every token once. The documents are packed end to end and cut into rows, each starting with no context."""
+    """Scores every token once, given all of its document before it. `rows` and `length` change only rounding."""
     nats, tokens, size, count = 0.0, 0, 0, 0
 
     def counted() -> Iterable[str]:
@@ -48,18 +44,10 @@ def evaluate(
             count += 1
             yield document
 
-    for batch in validation_batches(counted(), tokenizer, rows=rows, length=length):
-        scored = batch[:, 1:] != tokenizer.bos_id
-        nats += float(np.asarray(_token_losses(model, batch, tokenizer.bos_id), np.float64)[scored].sum())
-        tokens += int(scored.sum())
-        size += int(tokenizer.token_bytes[batch[:, 1:]].sum())
+    for part in score(model, tokenizer, counted(), rows, length):
+        nats += float(part.losses.sum())
+        tokens += len(part.tokens)
+        size += int(tokenizer.token_bytes[part.tokens].sum())
     if not size:
         raise HydraError("There is no text to score. Give at least one document that is not empty.")
     return Evaluation(nats / math.log(2) / size, nats / tokens, perplexity(nats / tokens), tokens, size, count)
-
-
-@jax.jit(compiler_options=REPEATABLE)
-def _token_losses(model: LanguageModel, tokens: Int[Array, "rows length+1"], bos: int) -> Float[Array, "rows length"]:
-    inputs = tokens[:, :-1], tokens[:, :-1] == bos
-    features, _ = model.features(*inputs)
-    return model.token_losses(features, model.mixture(features, model.recall(*inputs)), tokens[:, 1:], chunk=LOSS_CHUNK)

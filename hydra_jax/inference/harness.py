@@ -1,0 +1,122 @@
+"""A trained model as lm-evaluation-harness sees it. Every request is a document of its own, after a BOS."""
+
+import collections
+import contextlib
+import json
+import logging
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from hydra_jax.errors import HydraError
+from hydra_jax.inference import scoring
+from hydra_jax.inference.trained_model import TrainedModel
+
+try:
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.model import LM
+    from lm_eval.models.utils import normalize_gen_kwargs
+except ModuleNotFoundError as error:
+    raise HydraError(
+        f"Tasks need lm-evaluation-harness ({error}). In HYDRA's checkout, install it with: pip install '.[eval]'"
+    ) from error
+
+log = logging.getLogger(__name__)
+
+
+class HarnessModel(LM):  # type: ignore[misc]
+    """What `lm_eval.simple_evaluate` takes as its `model`. It runs `batch` rows at a time, and truncates nothing."""
+
+    def __init__(self, model: TrainedModel, batch: int = 8) -> None:
+        super().__init__()
+        scoring.check_batch(batch)
+        self._model = model
+        self._tokenizer = model.require_tokenizer()
+        self._batch = batch
+
+    def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
+        """Each continuation's log-probability, and whether each of its tokens is the likeliest.
+
+        Context and continuation are tokenized as one text, and every token that holds a byte of the continuation
+        counts. So do tokens of the context's trailing whitespace, as in the harness's own models.
+        """
+        return self._score([request.args for request in requests])
+
+    def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
+        """Each whole text's log-probability."""
+        return [total for total, _ in self._score([("", request.args[0]) for request in requests])]
+
+    def generate_until(self, requests: Sequence[Instance]) -> list[str]:
+        """Each context's continuation, up to its first stop string."""
+        alike = collections.defaultdict(list)
+        # Contexts of similar length share a batch, which is padded to the longest.
+        for index, request in sorted(enumerate(requests), key=lambda item: -len(item[1].args[0])):
+            alike[json.dumps(request.args[1], sort_keys=True)].append(index)
+        batches = []
+        for indices in alike.values():
+            options = _generation_options(requests[indices[0]].args[1])
+            batches += [(indices[at : at + self._batch], options) for at in range(0, len(indices), self._batch)]
+
+        texts: dict[int, str] = {}
+        with _progress("Generating", len(requests)) as advance:
+            for indices, options in batches:
+                # A short batch repeats its prompts, to keep the compiled shape. The harness has seeded `random`.
+                prompts = [requests[indices[row % len(indices)]].args[0] for row in range(self._batch)]
+                new = self._model.generate(prompts, seed=random.randrange(2**31), **options)
+                texts.update(zip(indices, new, strict=False))
+                advance(len(indices))
+        return [texts[index] for index in range(len(requests))]
+
+    def _score(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
+        edges = {context: self._edges(context) for context in {context for context, _ in pairs}}
+        totals, greedy, done = [0.0] * len(pairs), [True] * len(pairs), [0] * len(pairs)
+        parts = scoring.score(self._model.module, self._tokenizer, map("".join, pairs), self._batch, self._model.length)
+        size = sum(len(text.encode(errors="replace")) for pair in pairs for text in pair)
+        with _progress("Scoring", size) as advance:
+            for index, tokens, losses, likeliest in parts:
+                sizes = self._tokenizer.token_bytes[tokens]
+                ends = done[index] + np.cumsum(sizes)
+                words_end, context_end = edges[pairs[index][0]]
+                counted = (ends > context_end) | (ends - sizes >= words_end)
+                totals[index] -= float(losses[counted].sum())
+                greedy[index] &= bool(likeliest[counted].all())
+                done[index] = int(ends[-1])
+                advance(int(sizes.sum()))
+        return list(zip(totals, greedy, strict=True))
+
+    def _edges(self, context: str) -> tuple[int, int]:
+        """The bytes of a context without and with its trailing whitespace, as the tokenizer spells them."""
+        whole, space = (
+            int(self._tokenizer.token_bytes[self._tokenizer.encode_documents([text])].sum())
+            for text in (context, context[len(context.rstrip()) :])
+        )
+        return whole - space, whole
+
+
+def _generation_options(asked: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `TrainedModel.generate` for a task's `generation_kwargs`."""
+    rest = normalize_gen_kwargs(asked)
+    options = {
+        "max_tokens": rest.pop("max_gen_toks"),
+        "stop": [text for text in rest.pop("until") if text],
+        "temperature": float(rest.pop("temperature", 1.0 if rest["do_sample"] else 0.0)),
+    }
+    del rest["do_sample"]
+    for name in ("top_k", "top_p"):
+        if (value := rest.pop(name, None)) is not None and value > 0:  # Other libraries turn them off with 0 or -1.
+            options[name] = value
+    if rest:
+        log.warning("These generation settings of a task are not supported, and have no effect: %s.", ", ".join(rest))
+    return options
+
+
+@contextlib.contextmanager
+def _progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not (console.is_interactive or console.is_jupyter)) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda amount: bar.advance(task, amount)

@@ -1,0 +1,101 @@
+"""Each token's loss given all of its document before it, for any number of documents of any length."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, SupportsIndex
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import NDArray
+
+from hydra_jax.compilation import REPEATABLE
+from hydra_jax.data import Tokenizer
+from hydra_jax.errors import HydraError
+from hydra_jax.htm import Mixture
+from hydra_jax.inference.rows import Backlog, Batch, lay_out
+from hydra_jax.model import LanguageModel
+from hydra_jax.model.language_model import States
+from pallas_kernels.temporal_memory import Regions
+
+LOGITS_CHUNK = 512
+RESTART_TOKENS = 1 << 30  # The memory counts a row's tokens in 31 bits, so the rows start afresh well before that.
+
+type _Carry = tuple[States, Regions | None]
+type _Verdicts = tuple[Float[Array, "*tokens"], Bool[Array, "*tokens"]]
+
+
+class Scores(NamedTuple):
+    """Some consecutive tokens of the document with this index."""
+
+    document: int
+    tokens: NDArray[np.int32]
+    losses: NDArray[np.float64]
+    """In nats."""
+    greedy: NDArray[np.bool_]
+    """Whether each token was the likeliest."""
+
+
+def score(
+    model: LanguageModel, tokenizer: Tokenizer, documents: Iterable[str], rows: int, length: int
+) -> Iterator[Scores]:
+    """Scores every token once. Each document's parts come in order, among those of other documents."""
+    check_batch(rows)
+    launched = _launch(model, tokenizer, Backlog(documents, int(rows)), length)
+    # A batch is read only after the next is launched, so the device works while the host tokenizes.
+    for batch, verdicts in _one_behind(launched):
+        losses, greedy = np.asarray(verdicts[0], np.float64), np.asarray(verdicts[1])
+        for document, row, columns in batch.spans:
+            yield Scores(document, batch.targets[row, columns], losses[row, columns], greedy[row, columns])
+
+
+def check_batch(rows: int) -> None:
+    if not isinstance(rows, SupportsIndex) or rows < 1:
+        raise HydraError(f"batch must be an integer, one or more, not {rows!r}.")
+
+
+def _one_behind[T](items: Iterable[T]) -> Iterator[T]:
+    held: list[T] = []
+    for item in items:
+        yield from held
+        held = [item]
+    yield from held
+
+
+def _launch(
+    model: LanguageModel, tokenizer: Tokenizer, backlog: Backlog, length: int
+) -> Iterator[tuple[Batch, _Verdicts]]:
+    rows = backlog.useful_rows(length)
+    while backlog:
+        carry = _begin(model, rows)
+        for batch in lay_out(backlog, tokenizer, rows, length, until=RESTART_TOKENS):
+            verdicts, carry = _score_batch(model, carry, batch.inputs, batch.inputs == tokenizer.bos_id, batch.targets)
+            yield batch, verdicts
+
+
+@jax.jit(static_argnames="rows", keep_unused=True)  # On the model's device, or the second batch would compile again.
+def _begin(model: LanguageModel, rows: int) -> _Carry:
+    return model.initial_states(rows), model.initial_regions(rows)
+
+
+@jax.jit(compiler_options=REPEATABLE)
+def _score_batch(
+    model: LanguageModel,
+    carry: _Carry,
+    inputs: Int[Array, "rows length"],
+    starts: Bool[Array, "rows length"],
+    targets: Int[Array, "rows length"],
+) -> tuple[_Verdicts, _Carry]:
+    features, states = model.features(inputs, starts, carry[0])
+    recalled, regions = model.recall_from(inputs, starts, carry[1])
+
+    def judge(position: tuple[Array, Mixture | None, Array]) -> _Verdicts:
+        features, mixture, target = position
+        logits = model.logits(features, mixture)
+        return jax.nn.logsumexp(logits) - logits[target], jnp.argmax(logits) == target
+
+    positions = jax.tree.map(
+        lambda x: jax.lax.collapse(x, 0, 2), (features, model.mixture(features, recalled), targets)
+    )
+    losses, greedy = jax.lax.map(judge, positions, batch_size=LOGITS_CHUNK)
+    return (losses.reshape(targets.shape), greedy.reshape(targets.shape)), (states, regions)

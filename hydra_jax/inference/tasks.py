@@ -1,0 +1,89 @@
+"""Running lm-evaluation-harness's tasks in one call."""
+
+import difflib
+import math
+import numbers
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra_jax.errors import HydraError
+from hydra_jax.inference import harness
+from hydra_jax.inference.trained_model import TrainedModel
+
+type Metrics = dict[str, int | float | None]
+
+
+def evaluate_tasks(
+    model: TrainedModel,
+    tasks: Sequence[str],
+    *,
+    include_path: str | Path | None = None,
+    limit: int | None = None,
+    num_fewshot: int | None = None,
+    batch: int = 8,
+) -> dict[str, Metrics]:
+    """Each task's and each group's metrics, with its numbers of `examples` and `shots`.
+
+    Args:
+        model: From `hydra_jax.load`.
+        tasks: Names of tasks, groups or tags.
+        include_path: A folder of your own task definitions.
+        limit: Most examples to take from each task.
+        num_fewshot: Solved examples before each question, in place of the task's own number.
+        batch: Rows at a time.
+    """
+    import lm_eval  # Not at the top, since `harness` must come first to say how to install it.
+
+    if isinstance(tasks, str) or not tasks:
+        raise HydraError(f"tasks must be a list of one or more names, not {tasks!r}.")
+    for name, value, least in (("limit", limit, 1), ("num_fewshot", num_fewshot, 0)):
+        if value is not None and (not isinstance(value, numbers.Integral) or value < least):
+            raise HydraError(f"{name} must be an integer, {least} or more, not {value!r}.")
+    subject = harness.HarnessModel(model, batch)
+    manager = _find(tasks, include_path)
+    try:
+        report = lm_eval.simple_evaluate(
+            subject, tasks=list(tasks), task_manager=manager, limit=limit, num_fewshot=num_fewshot, log_samples=False
+        )
+    except Exception as error:
+        # The harness raises errors of any type for a task's mistakes. Only those from within our model are not that.
+        if any(frame.f_globals is vars(harness) for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise
+        raise HydraError(
+            f"The harness cannot run {', '.join(tasks)}. Check the task's definition, and that its data is in reach. "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    return {name: _metrics(fields, report["n-shot"].get(name)) for name, fields in report["results"].items()}
+
+
+def _find(tasks: Sequence[str], include_path: str | Path | None) -> Any:
+    """A task manager that knows all the names."""
+    from lm_eval.tasks import TaskManager
+
+    folder = None if include_path is None else Path(include_path).expanduser()
+    if folder is not None and not folder.is_dir():
+        raise HydraError(f"{folder} is not a folder. Give the one that holds your tasks' .yaml files.")
+    own = TaskManager(include_path=folder, include_defaults=False)
+    if set(tasks) <= set(own.all_subtasks):
+        return own  # Indexing the thousands of built-in tasks takes a quarter of a minute.
+    manager = TaskManager(include_path=folder)
+    for name in tasks:
+        if name not in manager.all_tasks:
+            close = difflib.get_close_matches(name, manager.all_tasks)
+            advice = f"Did you mean {' or '.join(close)}?" if close else "`lm-eval ls tasks` lists the built-in ones."
+            if folder is not None:
+                advice += f" The valid .yaml files in {folder} define: {', '.join(own.all_tasks) or 'nothing'}."
+            raise HydraError(f"There is no task {name!r}. {advice}")
+    return manager
+
+
+def _metrics(fields: dict[str, Any], shots: int | None) -> Metrics:
+    """The harness names a metric `acc,filter`, and writes "N/A" for one that it cannot compute."""
+    metrics: Metrics = {
+        key.removesuffix(",none"): float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
+        for key, value in fields.items()
+        if "," in key
+    }
+    return metrics | {"examples": fields.get("sample_len"), "shots": shots}
