@@ -1,11 +1,13 @@
 """The one door to jax-triton, which is optional and is imported only when a Triton kernel runs."""
 
+import functools
 import importlib
 import importlib.util
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+from jax.interpreters import partial_eval
 
 from pallas_kernels.backends import compute_capability
 
@@ -38,13 +40,24 @@ def launch(
     Returns:
         The new values of `update`, and the arrays described by `write`.
     """
-    # jax-triton takes Triton 3.6 for a build without NVIDIA support, because it lacks this tensor-map type code.
-    vars(importlib.import_module("triton.backends.nvidia.driver")).setdefault("TMA_TF32", 11)
-    import jax_triton
-
     refs = [jax.new_ref(array) for array in update]
-    options = {"num_warps": warps, "num_stages": 1, "maxnreg": registers, "enable_fp_fusion": True}
-    written = jax_triton.triton_call(
+    options: dict[str, Any] = {"num_warps": warps, "num_stages": 1, "maxnreg": registers, "enable_fp_fusion": True}
+    # XLA assembles the PTX, with a system CUDA's ptxas if there is one, and Triton's default may be too new for that.
+    options["ptx_version"] = 87 if (compute_capability() or (0, 0)) < (10, 0) else 90
+    written = _jax_triton().triton_call(
         *read, *refs, kernel=kernel, out_type=list(write), grid=grid, backend_options=options, **constants
     )
     return [jax.freeze(ref) for ref in refs], written
+
+
+@functools.cache
+def _jax_triton() -> Any:
+    """The module, with two mends for the versions of Triton and JAX that its 0.4.1 does not know."""
+    # It takes Triton 3.6 for a build without NVIDIA support, because that lacks this tensor-map type code.
+    vars(importlib.import_module("triton.backends.nvidia.driver")).setdefault("TMA_TF32", 11)
+    import jax_triton
+
+    # Its rule for dead code keeps the whole call. So does this one, which also takes JAX 0.12's third argument.
+    call = jax_triton.triton_lib.triton_kernel_call_p
+    partial_eval.dce_rules[call] = lambda *arguments: ([True] * len(arguments[-1].invars), arguments[-1])
+    return jax_triton

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import importlib.util
 import re
 import types
 
 import jax
 import numpy as np
 import pytest
+from jax.interpreters import partial_eval
 from jax.sharding import PartitionSpec
 from micro_run import exact_metrics, micro_config
 
@@ -136,8 +138,11 @@ def test_the_base_step_and_its_branch_lower_for_eight_h200s():
     with backends.assuming("H200", (9, 0)):
         step = trace_step(config, vocab - 1, placement)
         recall, learn, _ = lookahead._programs(config.htm, vocab - 1, "auto", tokens.sharding)
-        traces = step, learn.trace(memory, fingerprints), recall.trace(memory.codes, memory.counts, [tokens] * 2)
-        program, learning, recalling = (traced.lower(lowering_platforms=("cuda",)).as_text() for traced in traces)
+        traces = step, learn.trace(memory, fingerprints)
+        program, learning = (traced.lower(lowering_platforms=("cuda",)).as_text() for traced in traces)
+        # Lowering a Triton call takes JAX's CUDA plugin. This is its first step, which jax-triton alone gets wrong.
+        recalling = recall.trace(memory.codes, memory.counts, [tokens] * 2).jaxpr.jaxpr
+        recalling = str(partial_eval.dce_jaxpr(recalling, [True] * len(recalling.outvars))[0])
     assert "mhlo.num_partitions = 8" in program
     # The layers share their kernels, so depth costs no lowering time.
     assert 2 <= program.count("custom_call @mosaic_gpu") < config.model.layers
@@ -146,7 +151,8 @@ def test_the_base_step_and_its_branch_lower_for_eight_h200s():
     matrices = [weight for weight in jax.tree.leaves(state_shapes(config).weights) if weight.size > 10**6]
     assert sorted(gathered) == sorted("{}x{}xbf16".format(*weight.shape) for weight in matrices)
     assert "custom_call @mosaic_gpu" in learning
-    assert "all_reduce" in recalling and "all_gather" not in recalling
+    assert "psum" in recalling and "all_gather" not in recalling
+    assert ("triton_kernel_call" in recalling) == bool(importlib.util.find_spec("jax_triton"))
 
 
 @pytest.mark.parametrize(("name", "papers"), [("440m", 443.0e6), ("880m", 892.8e6), ("1.5b", 1494.7e6)])
@@ -169,8 +175,8 @@ def test_a_dry_run_counts_what_moves_and_touches_nothing(tmp_path, monkeypatch, 
     rest = sum(weight.size for weight in jax.tree.leaves(weights)) - split
     sent = {name: mib * 2**20 for name, mib in plan.sent_per_device_and_step_mib.items()}
     assert sent["gathering weights"] == 2 * 4 * split * 3 / 4  # Two passes, in float32, on a ring of four.
-    summed = sent["gathering weights"] + 4 * split / 4 + 2 * 4 * rest * 7 / 8
-    assert sent["summing gradients"] == pytest.approx(summed, abs=32)  # A few scalars are summed too.
+    # The count of scored tokens, the loss, the gate and the anomaly are summed too, and the norm over fsdp.
+    assert sent["summing gradients"] == sent["gathering weights"] + 4 * split / 4 + 8 * (rest + 4) * 7 / 8 + 8 * 3 / 4
     assert plan.memory_per_device_gib["weights"] * 2**30 == 4 * (split / 4 + rest)
     assert (plan.tokens_per_step, plan.sharding["head"]) == (16 * 32, "[288, 16] -> [72, 16]")
 
