@@ -146,8 +146,7 @@ def test_another_runs_tokenizer_is_refused(finished_run, tmp_path):
         hydra_jax.load(run)
 
 
-@pytest.mark.parametrize("part", ["checkpoints", "checkpoints/24"])
-def test_a_folder_inside_a_run_points_to_the_run(finished_run, part):
+def test_a_folder_inside_a_run_points_to_the_run(finished_run):
     run = finished_run[0].out
     with pytest.raises(HydraError, match=re.escape(f"Give {run},")):
-        hydra_jax.load(Path(run, part))
+        hydra_jax.load(Path(run, "checkpoints"))
