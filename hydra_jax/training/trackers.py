@@ -126,7 +126,7 @@ def _wandb(folder: Path, settings: dict[str, Any], done: int, project: str) -> I
     )
     status = 1
     try:
-        run.config.update(settings, allow_val_change=True)
+        run.config.update(settings, allow_val_change=True)  # type: ignore[no-untyped-call]
         # W&B's own step can neither go back nor take a second line, so ours is the axis.
         run.define_metric("*", step_metric="step")
         yield lambda line: run.log(dict(line))
