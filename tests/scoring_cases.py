@@ -5,6 +5,7 @@ import random
 import numpy as np
 from micro_run import WORDS
 
+BATCH = 4  # As in the tests of generation, whose programs the harness's tests share.
 SHAPE = (8, 320)  # One shape, so that `logits` compiles once.
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from micro_run import MICRO_MODEL
-from scoring_cases import from_logits, shuffled_words
+from scoring_cases import BATCH, from_logits, shuffled_words
 
 import hydra_jax
 from hydra_jax import HydraError, htm
@@ -40,8 +40,17 @@ def tokenizer(model):
     return model.tokenizer
 
 
-def assert_scores_follow_the_logits(model, documents, batch=8):
-    parts = list(scoring.score(model.module, model.tokenizer, documents, batch, model.length))
+@pytest.fixture(scope="module")
+def transformer(tokenizer):
+    """A model that compiles quickly, with its weights on a device as `load` leaves them."""
+    graph, shapes = outline(dataclasses.replace(MICRO_MODEL, pattern="A", window=48, mlp_width=0))
+    rng = np.random.default_rng(0)
+    weights = jax.device_put(jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape), shapes), jax.devices()[0])
+    return TrainedModel(assemble(graph, weights, None), tokenizer, 32)
+
+
+def assert_scores_follow_the_logits(model, documents):
+    parts = list(scoring.score(model.module, model.tokenizer, documents, BATCH, model.length))
     for index, (ids, losses, greedy) in enumerate(from_logits(model, documents)):
         own = [part for part in parts if part.document == index]
         assert [token for part in own for token in part.tokens] == ids
@@ -61,11 +70,8 @@ def test_each_tokens_loss_is_that_of_its_whole_documents_logits(model):
     assert losses[half:].mean() < losses[:half].mean() - 0.5, "the text must reward a carried memory"
 
 
-def test_attention_carries_its_cache_too_and_no_memory_is_needed(tokenizer):
-    graph, shapes = outline(dataclasses.replace(MICRO_MODEL, pattern="A", window=48, mlp_width=0))
-    rng = np.random.default_rng(0)
-    module = assemble(graph, jax.tree.map(lambda x: jax.device_put(rng.normal(0, 0.5, x.shape)), shapes), None)
-    assert_scores_follow_the_logits(TrainedModel(module, tokenizer, 32), DOCUMENTS[3:11], batch=2)
+def test_attention_carries_its_cache_too_and_no_memory_is_needed(transformer):
+    assert_scores_follow_the_logits(transformer, DOCUMENTS)
 
 
 def test_rows_that_start_afresh_lose_nothing(model, monkeypatch):
@@ -78,15 +84,20 @@ def test_rows_that_start_afresh_lose_nothing(model, monkeypatch):
 def test_bits_per_byte_follow_from_the_logits_and_the_utf8_size(model):
     losses = np.concatenate([losses for _, losses, _ in from_logits(model, DOCUMENTS)])
     size = len("".join(DOCUMENTS).encode())
-    result = model.evaluate(DOCUMENTS)
+    result = model.evaluate(DOCUMENTS, BATCH)
     assert (result.tokens, result.bytes, result.documents) == (len(losses), size, len(DOCUMENTS))
     assert result.bpb == pytest.approx(losses.sum() / math.log(2) / size, rel=1e-5)
     assert (result.loss, result.ppl) == pytest.approx((losses.mean(), math.exp(losses.mean())), rel=1e-5)
 
 
-def test_batch_size_and_order_change_only_rounding_and_one_program_serves(model):
+def test_the_order_changes_only_rounding(model):
     documents = DOCUMENTS * 4
-    wanted = dataclasses.astuple(model.evaluate(documents))
+    first, other = (dataclasses.astuple(model.evaluate(texts, BATCH)) for texts in (documents, reversed(documents)))
+    assert first == pytest.approx(other, rel=1e-6)
+
+
+def test_the_batch_size_changes_only_rounding_and_one_program_serves_any_documents(transformer):
+    wanted = dataclasses.astuple(transformer.evaluate(DOCUMENTS * 4, BATCH))
     compiled = []
 
     def note(event, seconds, fun_name="", **_):
@@ -94,11 +105,11 @@ def test_batch_size_and_order_change_only_rounding_and_one_program_serves(model)
 
     jax.monitoring.register_event_duration_secs_listener(note)
     try:
-        for texts in (documents, reversed(documents), iter(sorted(documents))):
-            assert dataclasses.astuple(model.evaluate(texts, batch=4)) == pytest.approx(wanted, rel=1e-6)
+        assert dataclasses.astuple(transformer.evaluate(DOCUMENTS * 4, 3)) == pytest.approx(wanted, rel=1e-6)
+        transformer.evaluate(["a"], 3)
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
-    assert compiled.count(("backend_compile_duration", "jit(_score_batch)")) <= 1
+    assert compiled.count(("backend_compile_duration", "jit(_score_batch)")) == 1
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -145,9 +156,9 @@ def test_a_long_document_alone_takes_no_empty_rows_along(sizes, useful):
 def test_an_endless_source_is_read_only_a_bounded_way_ahead(model, monkeypatch, text):
     monkeypatch.setattr(rows, "LOOKAHEAD_CHARS", 10_000)
     read = itertools.count()
-    parts = scoring.score(model.module, model.tokenizer, (text for _ in read), 8, model.length)
+    parts = scoring.score(model.module, model.tokenizer, (text for _ in read), BATCH, model.length)
     seen = {part.document for part in itertools.islice(parts, 400)}
-    assert next(read) - len(seen) <= (2 * 8 * 32 + 10_000 // rows.DOCUMENT_CHARS if text == "q" else 8)
+    assert next(read) - len(seen) <= (2 * BATCH * 32 + 10_000 // rows.DOCUMENT_CHARS if text == "q" else BATCH)
 
 
 def test_a_huge_document_is_never_tokenized_all_at_once(tokenizer):
@@ -189,10 +200,10 @@ def test_eval_prints_one_object(model, finished_run, tmp_path, capsys):
     documents = [text for text in DOCUMENTS if text]
     (tmp_path / "held-out.jsonl").write_text("\n".join(json.dumps({"body": text}) for text in documents))
     source = ["--data", str(tmp_path), "--text-column", "body"]
-    assert main(["eval", "--checkpoint", finished_run[0].out, *source, "--json"]) == 0
+    assert main(["eval", "--checkpoint", finished_run[0].out, *source, f"--batch={BATCH}", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert list(result) == ["bpb", "loss", "ppl", "tokens", "bytes", "documents"]
-    assert result == dataclasses.asdict(model.evaluate(documents))
+    assert result == dataclasses.asdict(model.evaluate(documents, BATCH))
 
 
 @pytest.mark.parametrize(
@@ -212,10 +223,10 @@ def test_eval_names_a_wrong_mix_of_flags(flags, message, capsys):
 @pytest.mark.parametrize(
     ("documents", "batch", "message"),
     [
-        (["text", {"text": "a"}], 8, "item 1 is of type dict"),
-        ("text", 8, "list of strings"),
-        ([""], 8, "no text"),
-        ([], 8, "no text"),
+        (["text", {"text": "a"}], BATCH, "item 1 is of type dict"),
+        ("text", BATCH, "list of strings"),
+        ([""], BATCH, "no text"),
+        ([], BATCH, "no text"),
         (["text"], 0, "batch must be an integer"),
         (["text"], 2.0, "batch must be an integer"),
     ],

@@ -1,12 +1,13 @@
 import json
 import math
+import os
 import random
 from unittest import mock
 
 import pytest
 from huggingface_hub import constants
 from micro_run import WORDS
-from scoring_cases import from_logits, shuffled_words
+from scoring_cases import BATCH, from_logits, shuffled_words
 
 import hydra_jax
 from hydra_jax import HydraError
@@ -28,14 +29,13 @@ EXAMPLES = [
     {"context": " ".join(WORDS[first : first + 4]), "choices": WORDS[first + 3 : first + 6], "label": 1 + (first > 2)}
     for first in range(5)
 ]
-BATCH = 4  # As in the tests of generation, whose programs these share.
 TEXTS = [shuffled_words(count, count) for count in (1, 9, 60)]
 TASKS = {
     "choose": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "label"},
     "guess": {
         "output_type": "loglikelihood",
         "doc_to_target": " {{choices[label]}}",
-        "metric_list": [{"metric": "acc"}],
+        "metric_list": [{"metric": "acc"}, {"metric": "perplexity"}],
     },
     "write": {
         "output_type": "generate_until",
@@ -96,7 +96,9 @@ def after(model, given, text):
 def test_the_harness_gets_the_logits_sums_and_the_generated_text(model, folder):
     tasks = TaskManager(include_path=folder)
     names = ["choose", "guess", "read", "write"]
-    samples = lm_eval.simple_evaluate(HarnessModel(model, BATCH), tasks=names, task_manager=tasks)["samples"]
+    samples = lm_eval.simple_evaluate(HarnessModel(model, BATCH), tasks=names, task_manager=tasks, bootstrap_iters=0)[
+        "samples"
+    ]
     answers = {name: [] for name in names}
     for name in names:
         for sample in samples[name]:
@@ -176,28 +178,29 @@ def test_sampling_settings_reach_the_model_with_a_fresh_seed_for_each_batch(mode
     assert calls(top_k=3, do_sample=False)[0] == first | {"top_k": 3, "temperature": 0}
 
 
-def test_one_call_gives_the_metrics_of_tasks_and_groups(model, folder):
+def test_one_call_gives_the_metrics_of_tasks_and_groups_and_never_forks(model, folder, monkeypatch):
+    monkeypatch.delattr(os, "fork")
     result = evaluate_tasks(model, ["both", "read", "write"], include_path=folder, batch=BATCH)
     assert result["choose"]["acc"] == 0.6
     assert result["both"]["acc"] == pytest.approx((0.6 + result["guess"]["acc"]) / 2)
     assert list(result["write"]) == ["exact_match,word", "exact_match_stderr,word", "examples", "shots"]
     assert (result["choose"]["examples"], result["both"]["examples"], result["choose"]["shots"]) == (5, 10, 0)
-    assert result["read"]["bits_per_byte"] == pytest.approx(model.evaluate(TEXTS).bpb)
+    assert result["read"]["bits_per_byte"] == pytest.approx(model.evaluate(TEXTS, BATCH).bpb)
     assert result["read"]["bits_per_byte_stderr"] is None
+    assert result["guess"]["perplexity_stderr"] > 0
+    assert "DISABLE_MULTIPROC" not in os.environ
 
 
-def test_eval_prints_one_object_and_all_else_on_stderr(finished_run, folder, monkeypatch, capsys):
-    run = lm_eval.simple_evaluate
-    monkeypatch.setattr(lm_eval, "simple_evaluate", lambda *args, **options: print("chatter") or run(*args, **options))
+def test_eval_prints_one_object_and_all_else_on_stderr(finished_run, folder, capsys):
     flags = ["--tasks", "choose,guess", "read", "--include-path", str(folder), "--limit", "2", "--num-fewshot", "1"]
-    assert main(["eval", "--checkpoint", finished_run[0].out, *flags, "--json"]) == 0
+    assert main(["eval", "--checkpoint", finished_run[0].out, *flags, f"--batch={BATCH}", "--json"]) == 0
     out, err = capsys.readouterr()
     result = json.loads(out)
     assert {name: (task["examples"], task["shots"]) for name, task in result.items()} == dict.fromkeys(
         ["choose", "guess", "read"], (2, 1)
     )
     assert math.isfinite(result["read"]["word_perplexity"])
-    assert "chatter" in err
+    assert "bootstrapping" in err  # The harness prints this to stdout.
 
 
 @pytest.mark.parametrize(

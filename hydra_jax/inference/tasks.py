@@ -1,16 +1,20 @@
 """Running lm-evaluation-harness's tasks in one call."""
 
+import contextlib
 import difflib
 import math
 import numbers
+import os
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from hydra_jax.errors import HydraError
 from hydra_jax.inference import harness
 from hydra_jax.inference.trained_model import TrainedModel
+
+RESAMPLES = 10_000  # For a standard error with no formula. The harness's 100,000 are slow in one process.
 
 type Metrics = dict[str, int | float | None]
 
@@ -44,9 +48,16 @@ def evaluate_tasks(
     subject = harness.HarnessModel(model, batch)
     manager = _find(tasks, include_path)
     try:
-        report = lm_eval.simple_evaluate(
-            subject, tasks=list(tasks), task_manager=manager, limit=limit, num_fewshot=num_fewshot, log_samples=False
-        )
+        with _without_forking():
+            report = lm_eval.simple_evaluate(
+                subject,
+                tasks=list(tasks),
+                task_manager=manager,
+                limit=limit,
+                num_fewshot=num_fewshot,
+                bootstrap_iters=RESAMPLES,
+                log_samples=False,
+            )
     except Exception as error:
         # The harness raises errors of any type for a task's mistakes. Only those from within our model are not that.
         if any(frame.f_globals is vars(harness) for frame, _ in traceback.walk_tb(error.__traceback__)):
@@ -56,6 +67,17 @@ def evaluate_tasks(
             f"{type(error).__name__}: {error}"
         ) from error
     return {name: _metrics(fields, report["n-shot"].get(name)) for name, fields in report["results"].items()}
+
+
+@contextlib.contextmanager
+def _without_forking() -> Iterator[None]:
+    """The harness would resample in forked processes, which can deadlock beside JAX's threads."""
+    name = "DISABLE_MULTIPROC"
+    with contextlib.ExitStack() as undo:
+        if name not in os.environ:
+            os.environ[name] = "1"
+            undo.callback(os.environ.pop, name)
+        yield
 
 
 def _find(tasks: Sequence[str], include_path: str | Path | None) -> Any:
