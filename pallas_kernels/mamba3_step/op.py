@@ -1,5 +1,7 @@
 """The public step, and the choice of its backend."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -7,12 +9,27 @@ from jaxtyping import Array, Bool, Float
 
 from ..backends import Backend, Choice, choose
 from ..mamba3.operands import ScanLayout, ScanState, ScanWeights, check_operands
-from . import xla
+from ..triton_launch import triton_obstacle
+from . import pallas, xla
+
+KERNEL_DTYPES = ("bfloat16", "float16", "float32")
+MAX_TRITON_STATE = 128 * 256
 
 
-def choose_backend(backend: Backend, layout: ScanLayout, dtype: DTypeLike) -> Choice:
-    """The backend that `mamba3_step` runs on the default device for a projection of `dtype`, with the reason."""
-    return choose("the Mamba-3 step", backend, {"xla": None})
+def choose_backend(
+    backend: Backend, layout: ScanLayout, dtype: DTypeLike, shape: tuple[int, ...] | None = None
+) -> Choice:
+    """The backend that `mamba3_step` runs on the default device for such a projection, with the reason."""
+    name = jnp.dtype(dtype).name
+    wrong_dtype = None if name in KERNEL_DTYPES else f"needs the projection in {', '.join(KERNEL_DTYPES)}, not {name}"
+    padded = math.prod(1 << (size - 1).bit_length() for size in (layout.head_size, layout.state_size))
+    too_large = f"needs head_size x state_size, each rounded up to a power of two, to be at most {MAX_TRITON_STATE}"
+    obstacles: dict[Backend, str | None] = {
+        "pallas": pallas.obstacle(layout, shape) or wrong_dtype,
+        "triton": triton_obstacle() or wrong_dtype or (too_large if padded > MAX_TRITON_STATE else None),
+        "xla": None,
+    }
+    return choose("the Mamba-3 step", backend, obstacles, unproven={"pallas", "triton"})
 
 
 @jax.named_scope("mamba3_step")
@@ -49,9 +66,13 @@ def mamba3_step(
     if starts.shape != (rows,):
         raise ValueError(f"starts must have shape {(rows,)}, but has {starts.shape}")
     check_operands(projection[:, None], weights, layout, starts[:, None], state)
-    for name, part in state._asdict().items():
+    for field, part in state._asdict().items():
         if part.dtype != jnp.float32:
-            raise ValueError(f"state.{name} must be float32, not {part.dtype}")
-    choose_backend(backend, layout, projection.dtype)
+            raise ValueError(f"state.{field} must be float32, not {part.dtype}")
+    name = choose_backend(backend, layout, projection.dtype, projection.shape).name
     weights = jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)
-    return xla.step(projection, weights, layout, state, starts)
+    if name == "triton":
+        from . import triton
+
+        return triton.step(projection, weights, layout, state, starts)
+    return (pallas if name == "pallas" else xla).step(projection, weights, layout, state, starts)

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..mamba3.operands import MIN_DECAY_RATE, NORM_EPSILON, ScanLayout, ScanState, ScanWeights
+from ..mamba3.operands import NORM_EPSILON, ScanLayout, ScanState, ScanWeights
 from ..mamba3.terms import rotate
+from .scalars import coefficients
 
 
 def step(
@@ -22,11 +23,7 @@ def step(
     weights = jax.tree.map(lambda weight: weight[None], weights)
     ssm, angle, last_key, last_x = (jnp.where(starts.reshape(-1, *[1] * (v.ndim - 1)), 0, v) for v in state)
 
-    dt = jax.nn.softplus(raw["dt"] + weights.dt_bias)
-    heavy_tail = jnp.where(raw["A"] >= 0, 1 + raw["A"], 1 / (1 + jnp.abs(raw["A"])))
-    rate = jax.nn.softplus(raw["A"]) if layout.decay == "softplus" else heavy_tail
-    decay = jnp.exp(-jnp.maximum(rate, MIN_DECAY_RATE) * dt)
-    own, previous = dt * jax.nn.sigmoid(raw["trap"]), decay * dt * jax.nn.sigmoid(-raw["trap"])
+    dt, decay, previous, own = coefficients(raw["dt"] + weights.dt_bias, raw["A"], raw["trap"], layout.decay)
     angle = (angle + dt[..., None] * (math.pi * jnp.tanh(raw["angle"]))[:, None]) % math.tau
 
     def head_vectors(name: str, scale: Array, bias: Array) -> Float[Array, "rows heads rank state"]:
