@@ -1,6 +1,7 @@
 """HYDRA: Mamba-3 language models in JAX. `train` makes one, and `load` opens it."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -34,12 +35,16 @@ ExportFormat = Literal["safetensors", "nf12", "mamba"]
 # JAX takes seconds to import, so it waits for the first call: `--help` and a mistyped flag answer at once.
 
 
-def train(config: Config) -> "Summary":
-    """Trains a model, or resumes the run in `config.out`, showing progress on stderr."""
+def train(config: Config, *, on_metrics: Callable[[dict[str, float]], object] | None = None) -> "Summary":
+    """Trains a model, or resumes the run in `config.out`, showing progress on stderr.
+
+    Args:
+        on_metrics: Called with each new line of metrics.jsonl, as for a live plot. The run waits for it.
+    """
     began = time.perf_counter()
     from hydra_jax.training import loop
 
-    return loop.train(config, began)
+    return loop.train(config, began, on_metrics)
 
 
 def dry_run(config: Config) -> "Plan":

@@ -90,8 +90,10 @@ def test_validating_leaves_training_as_it_was_and_a_checkpoint_inside_a_span_res
 
 def test_a_run_without_the_branch_has_none_of_it(finished_run, tmp_path):
     config = dataclasses.replace(finished_run[0], out=str(tmp_path), no_htm=True, steps=2)
-    hydra_jax.train(config)
-    summary = hydra_jax.train(dataclasses.replace(config, steps=4))
+    heard = []
+    hydra_jax.train(config, on_metrics=heard.append)
+    summary = hydra_jax.train(dataclasses.replace(config, steps=4), on_metrics=heard.append)
+    assert heard == read_metrics(tmp_path)
     assert summary.parameters == parameter_count(config.model) < finished_run[1].parameters
     assert not {"retina.npz", "codes", "pooler"} & {path.name for path in tmp_path.rglob("*")}
     assert not {"gate", "anomaly", "column_usage"} & read_metrics(tmp_path)[0].keys()

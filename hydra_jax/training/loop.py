@@ -27,7 +27,7 @@ from hydra_jax.training.checkpoint_folder import Tally
 from hydra_jax.training.display import Display
 from hydra_jax.training.feed import Fed, feed
 from hydra_jax.training.interrupts import Abandoned, Interrupts
-from hydra_jax.training.metrics import MetricsFile, Summary, figures
+from hydra_jax.training.metrics import Listener, MetricsFile, Summary, figures
 from hydra_jax.training.monitor import Launched, Monitor, diverged
 from hydra_jax.training.optimizer import schedule
 from hydra_jax.training.plot import loss_plot
@@ -49,9 +49,10 @@ class _Job(NamedTuple):
     display: Display
     caches: CacheSync
     began: float
+    on_metrics: Listener | None
 
 
-def train(config: Config, began: float) -> Summary:
+def train(config: Config, began: float, on_metrics: Listener | None = None) -> Summary:
     """Runs or resumes `config`. The time to the first step counts from `began`, a `time.perf_counter` reading."""
     trackers.check(config.tensorboard, config.wandb)
     compilation.enable_cache()
@@ -66,7 +67,7 @@ def train(config: Config, began: float) -> Summary:
             stack.enter_context(run_folder.claim(folder))
         caches = stack.enter_context(CacheSync(config.sync_cache, pushes=hosts.is_first))
         run = start.open_run(config, folder, placement, hosts, display)
-        return _finish(run, _Job(placement, hosts, display, caches, began))
+        return _finish(run, _Job(placement, hosts, display, caches, began, on_metrics))
 
 
 def _describe(placement: Placement, hosts: Hosts) -> str:
@@ -165,7 +166,7 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
         inputs = feed(batches, config, memory, fingerprints, steps=todo, bos=bos)
         del memory  # Or the first pooler would stay on the device for the whole run.
         if hosts.is_first:
-            metrics.listener = stack.enter_context(_trackers(run)).log
+            metrics.listeners += filter(None, (stack.enter_context(_trackers(run)).log, job.on_metrics))
         tally = checkpoint_folder.read_tally(run.folder, run.done) if run.done else Tally()
         monitor = Monitor(run.record, metrics, display, job.began, tally, placement.devices)
         step = saved = run.done

@@ -14,6 +14,7 @@ import numpy as np
 from hydra_jax.training.run_folder import to_json, write_file
 
 type Line = dict[str, Any]
+type Listener = Callable[[Line], object]
 
 
 class MetricsFile:
@@ -23,7 +24,7 @@ class MetricsFile:
         """Opens the file, dropping what was logged after `last_step`: those steps are about to run again."""
         self._path = path
         self.lines: list[Line] = []
-        self.listener: Callable[[Line], None] = lambda line: None
+        self.listeners: list[Listener] = []
         if path is None:
             return
         for text in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
@@ -37,7 +38,8 @@ class MetricsFile:
         if self._path is not None:
             with self._path.open("ab") as file:
                 file.write(to_json(line))
-        self.listener(line)
+        for listener in self.listeners:
+            listener(dict(line))
 
     def sync(self) -> None:
         """Waits for the disk, so that no checkpoint outlives the lines before it."""
