@@ -68,7 +68,7 @@ def write(stored: StoredModel, path: Path, matrices: str, *, overwrite: bool = F
             "Pass --no-htm to leave it out, or export as safetensors or nf12."
         )
     if stored.model.decay == "softplus":
-        log.warning("This model has the softplus decay, so it needs a mamba_ssm that has too, such as release 2.3.2.")
+        log.warning("This model has the softplus decay. A mamba_ssm with the heavy-tail decay will run it wrongly.")
     state_dict = mamba_ssm.to_state_dict(stored.weights, stored.model, matrices)
     with sealed_folder.writing(path, overwrite) as folder:
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
@@ -104,7 +104,7 @@ def _on_hub(source: str) -> _Find:
     def find(name: str) -> Path | None:
         nonlocal revision
         try:
-            path = Path(hf_hub_download(repo, name, revision=revision or None, endpoint=constants.ENDPOINT))
+            path = Path(hf_hub_download(repo, name, revision=revision or None))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.GatedRepoError:
@@ -116,13 +116,12 @@ def _on_hub(source: str) -> _Find:
         except errors.RevisionNotFoundError:
             raise HydraError(f"The Hub model {repo} has no revision {revision}. Check the part after @.") from None
         except (errors.LocalEntryNotFoundError, httpx.HTTPError) as error:
-            if constants.HF_HUB_OFFLINE and name != CONFIG:
-                return None  # The cache has the files that an earlier import found.
-            advice = "Unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "Check the network"
-            cause = str(error.__cause__ or error).partition("\n")[0]
-            raise HydraError(
-                f"Cannot get {name} of {repo} from the Hub ({cause}). {advice}, or give a folder."
-            ) from error
+            if not constants.HF_HUB_OFFLINE:
+                cause = str(error.__cause__ or error).partition("\n")[0]
+                raise HydraError(f"Cannot get {name} of {repo} from the Hub ({cause}). Check the network.") from error
+            if name == CONFIG:
+                raise HydraError(f"{source} is not in the Hub's cache. Unset HF_HUB_OFFLINE to fetch it.") from None
+            return None  # The cache has the files that an earlier import found.
         revision = path.parent.name
         return path
 

@@ -94,7 +94,8 @@ def write(stored: StoredModel, path: Path, matrices: Storage, *, overwrite: bool
 def read(path: Path) -> StoredModel:
     """Opens what `write` wrote, into NumPy arrays. It refuses a newer format, and any file that has changed."""
     _check_format(path)
-    files = sealed_folder.verify(path, needed=(SETTINGS, WEIGHTS))
+    has_tokenizer = (path / TOKENIZER).exists()
+    sealed_folder.verify(path, needed=[SETTINGS, WEIGHTS, *[TOKENIZER] * has_tokenizer])
     try:
         settings = json.loads((path / SETTINGS).read_bytes())
         model, length = ModelConfig(**settings["model"]), settings["length"]
@@ -114,7 +115,7 @@ def read(path: Path) -> StoredModel:
         shapes[CODES] = (model.vocab_size, branch.pooler.groups)
     tensors.check_shapes(named, shapes, path)
     weights = jax.tree.map_with_path(lambda keys, _: np.asarray(named.pop(_name(keys)), np.float32, order="C"), tree)
-    tokenizer = Tokenizer.load(path / TOKENIZER) if TOKENIZER in files else None
+    tokenizer = Tokenizer.load(path / TOKENIZER) if has_tokenizer else None
     return StoredModel(model, branch, weights, named.get(CODES), tokenizer, length)
 
 

@@ -13,6 +13,7 @@ from jaxtyping import Int16, UInt8, UInt16
 TILE = (16, 64)
 _WINDOW = 8
 _TOPS = 128
+_BASES = _TOPS - _WINDOW + 1
 _STRIP_VALUES = 1 << 18  # Strips of this size keep the temporaries in the processor's cache.
 
 
@@ -80,7 +81,11 @@ def _pairs(bits: np.ndarray) -> np.ndarray:
 
 
 def _to_groups(bits: np.ndarray) -> UInt16[np.ndarray, "groups 8"]:
-    return _pairs(np.ascontiguousarray(bits)).flatten().view(np.uint16).reshape(-1, 8)
+    pairs = _pairs(np.ascontiguousarray(bits))
+    groups = np.empty(pairs.shape, np.uint32)
+    for index in np.ndindex(2, 2):  # One copy of the whole would take these two short axes as its inner loop.
+        groups[..., *index] = pairs[..., *index]
+    return groups.view(np.uint16).reshape(-1, 8)
 
 
 def _places(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -92,12 +97,14 @@ def _places(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _kept_at_each_base(groups: UInt16[np.ndarray, "groups 8"]) -> np.ndarray:
     highs = np.ascontiguousarray((groups >> 8).astype(np.uint8).T)
     tops = highs & 127
-    least, most = tops.min(axis=0), tops.max(axis=0)
-    spans = np.bincount(least.astype(np.intp) * _TOPS + most, minlength=_TOPS**2).reshape(_TOPS, _TOPS)
-    within = spans[::-1].cumsum(axis=0)[::-1].cumsum(axis=1).diagonal(_WINDOW - 1)
+    least = tops.min(axis=0)
+    spans = np.minimum(tops.max(axis=0) - least, _WINDOW)
+    counts = np.bincount(least.astype(np.uint16) * (_WINDOW + 1) + spans, minlength=_TOPS * (_WINDOW + 1))
+    up_to = counts.reshape(_TOPS, -1).cumsum(axis=1)  # Groups by their least top, and by a bound on their span.
+    within: np.ndarray = np.sum([up_to[code : code + _BASES, _WINDOW - 1 - code] for code in range(_WINDOW)], axis=0)
     # Eight positive values at the base itself would have a header of zero, which marks an escape.
-    marked = np.bincount(least[highs.max(axis=0) == least], minlength=_TOPS)
-    return within - marked[: len(within)]
+    within -= np.bincount(least[highs.max(axis=0) == least], minlength=_TOPS)[:_BASES]
+    return within
 
 
 def _encode(groups: UInt16[np.ndarray, "groups 8"], base: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

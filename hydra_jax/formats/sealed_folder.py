@@ -56,8 +56,8 @@ def writing(path: Path, overwrite: bool) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def verify(path: Path, needed: Collection[str] = ()) -> set[str]:
-    """The names of the folder's files, once each is known to be as it was written."""
+def verify(path: Path, needed: Collection[str] = ()) -> None:
+    """Refuses a folder whose files are not as they were written, or whose checksums leave out a `needed` one."""
     stored = _stored_checksums(path)
     if unlisted := set(needed) - set(stored):
         raise HydraError(f"{path / CHECKSUMS} is damaged: it has no checksum for {min(unlisted)}. {_RESTORE}.")
@@ -66,7 +66,6 @@ def verify(path: Path, needed: Collection[str] = ()) -> set[str]:
             raise HydraError(f"{path / name} is missing. {_RESTORE}.")
         if checksum(path / name) != wanted:
             raise HydraError(f"{path / name} does not match its checksum: it is cut short or altered. {_RESTORE}.")
-    return set(stored)
 
 
 def checksum(path: Path) -> str:

@@ -22,7 +22,7 @@ _DTYPES = {
 }
 # What the zip and pickle readers raise, between them, on a file that is cut short or altered.
 _DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, EOFError, RuntimeError),
+    *(zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, EOFError, OSError, RuntimeError),
     *(ValueError, TypeError, LookupError, AttributeError, OverflowError),
 )
 
@@ -69,8 +69,9 @@ class _Reader(pickle.Unpickler):
 
 def load(path: Path) -> Tensors:
     """The tensors, as read-only arrays."""
+    file = path.open("rb")  # A lack of permission, say, is no damage.
     try:
-        with zipfile.ZipFile(path) as archive:
+        with file, zipfile.ZipFile(file) as archive:
             root = archive.namelist()[0].partition("/")[0]
             if f"{root}/byteorder" in archive.namelist() and archive.read(f"{root}/byteorder") != b"little":
                 raise ValueError("it is big-endian")
