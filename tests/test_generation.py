@@ -21,7 +21,6 @@ from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model import LanguageModel
 
 PROMPT = "the state carries what each"
-gpu = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module")
@@ -69,13 +68,26 @@ def test_stepping_prefilling_in_pieces_and_one_whole_pass_agree(model, monkeypat
     assert distances(model.module, repetitive(4, 200, bos), bos, [1, 65, 66, 160], 40).max() < 1e-4
 
 
-@gpu
-@pytest.mark.parametrize("backend", ["xla", "triton", "pallas"])
-def test_they_agree_on_every_backend_of_a_gpu(backend):
+def random_bfloat16_model(backend):
     config = dataclasses.replace(MICRO_MODEL, width=128, layers=2, head_size=64, state_size=128)
     module = LanguageModel(config, MICRO_HTM, dtype="bfloat16", backend=backend, rngs=nnx.Rngs(0))
     module.codes = nnx.data(jax.random.randint(jax.random.key(0), (288, 8), 0, 32).astype(jnp.uint8))
-    assert distances(module, repetitive(4, 1200, 287), 287, [1, 65, 1025, 1100], 100).max() < 1e-2
+    return module
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["xla", "triton", "pallas"])
+def test_they_agree_on_every_backend_of_a_gpu(backend):
+    module = random_bfloat16_model(backend)
+    assert distances(module, repetitive(4, 1201, 287), 287, [1, 65, 1025, 1100], 100).max() < 1e-2
+
+
+def test_only_the_matrices_are_narrowed():
+    module = nnx.eval_shape(lambda: random_bfloat16_model("auto"))
+    leaves = jax.tree.leaves_with_path(jax.eval_shape(generation.narrowed, module))
+    narrow = [jax.tree_util.keystr(path) for path, leaf in leaves if leaf.dtype == jnp.bfloat16]
+    assert len(narrow) == 2 + 2 * 4  # The embedding and the head, and each block's four.
+    assert not re.search("bias|norm|readout", "".join(narrow))
 
 
 def test_a_prompt_gives_the_same_greedy_tokens_alone_as_in_a_batch_of_other_lengths(model):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import pytest
 import simulated_hopper
 from scan_cases import REGIMES, Case, relative_errors
 
-from pallas_kernels import backends, triton_launch
+from pallas_kernels import backends
 from pallas_kernels.backends import UnsupportedError
 from pallas_kernels.mamba3 import ScanLayout, ScanState, mamba3_reference, mamba3_scan
 from pallas_kernels.mamba3_step import choose_backend, mamba3_step
@@ -26,13 +25,8 @@ STILL = ScanLayout(4, head_size=3, state_size=4, angles=0, **EVERY_OPTION)
 gpu = pytest.mark.gpu
 
 
-@contextlib.contextmanager
 def pretend(capability):
-    with (
-        mock.patch.object(backends, "compute_capability", lambda: capability),
-        mock.patch.object(triton_launch, "compute_capability", lambda: capability),
-    ):
-        yield
+    return backends.assuming("a GPU", capability)
 
 
 @contextlib.contextmanager
@@ -41,8 +35,8 @@ def on_the_cpu(backend):
         stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
         if backend == "pallas":
             stack.enter_context(simulated_hopper.interpreted())
-        if backend == "triton":  # The default device is part of a trace's key, so no GPU test finds this one.
-            stack.enter_context(pretend((8, 0)))
+        if backend == "triton":
+            stack.enter_context(backends.assuming("an interpreted GPU", (8, 0)))
             stack.enter_context(pytest.importorskip("triton_harness").interpreting())
         yield
 
