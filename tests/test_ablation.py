@@ -1,0 +1,109 @@
+"""The parts of benchmarks/ablation.py that decide its figures. Its training is too slow to compile here."""
+
+import itertools
+import json
+import math
+
+import numpy as np
+import pytest
+
+from benchmarks import ablation, ablation_ngram, parity, recall_tasks
+from benchmarks.ablation_arms import Setup, arms_of
+from benchmarks.ablation_runs import repeated_bigrams
+from hydra_jax.model.size import parameter_count
+
+BOS = 0
+ROWS = np.random.default_rng(0).choice(4, (3, 121), p=[0.02, 0.68, 0.2, 0.1]).astype(np.int32)
+
+
+def document_until(row, t):
+    tokens = row[: t + 1].tolist()
+    return tokens[max((i for i, token in enumerate(tokens) if token == BOS), default=0) :]
+
+
+def test_the_ngram_cache_votes_for_the_latest_exact_matches():
+    found = [np.asarray(part) for part in ablation_ngram.recall(ROWS, BOS, 8)]
+    for row, t in np.ndindex(ROWS[:, :-1].shape):
+        text, matches = document_until(ROWS[row], t), []
+        for s in reversed(range(len(text) - 1)):
+            size = max(n for n in range(min(s + 1, 7) + 1) if text[s + 1 - n : s + 1] == text[len(text) - n :])
+            matches += [(text[s + 1], 1 + 32 * (size - 1))] if size else []
+        longer = [vote for vote in matches if vote[1] > 1]
+        wanted = [vote for vote in matches[:4] if vote[1] == 1] + longer[:4]
+        successors, levels, anomaly = (part[row, t] for part in found)
+        assert sorted(zip(successors, levels, strict=True)) == sorted(wanted + [(-1, 0)] * (8 - len(wanted)))
+        assert anomaly == (not longer)
+    assert found[1].max() == 193
+
+
+def test_a_bigram_is_repeated_only_within_its_document_and_row():
+    found = repeated_bigrams(ROWS, BOS)
+    for row, t in np.ndindex(found.shape):
+        text = document_until(ROWS[row], t)
+        assert found[row, t] == (tuple(ROWS[row, t : t + 2]) in itertools.pairwise(text))
+
+
+def test_the_recall_tasks_can_be_solved_only_from_their_distance():
+    probes = recall_tasks.make_probes(ROWS.ravel(), np.arange(10, 99), BOS, (64, 200), rows=5)
+    rows = probes.tokens.reshape(20, -1).tolist()
+
+    def score(window):
+        def guess(row, t):
+            seen = row[max(0, t - window) : t]
+            return seen[min(seen.index(seen[-1]) + 1, len(seen) - 1)]
+
+        guesses = [[guess(row, t) for t in range(len(row) - recall_tasks.SPAN, len(row))] for row in rows]
+        return recall_tasks.accuracies(probes, np.array(guesses))
+
+    assert score(256) == {"copying": [1, 1], "key-value": [1, 1]}
+    assert score(128) == {"copying": [1, 0], "key-value": [1, 0]}
+    assert [score(window)["copying"][0] for window in (64, 65)] == [0, 1]
+    assert all(row[0] == BOS and BOS not in row[-64 - recall_tasks.SPAN :] for row in rows)
+
+
+def test_the_arms_are_of_equal_size():
+    backbone, *others = (parameter_count(arm.model, arm.memory) for arm in arms_of(Setup()).values())
+    assert others == pytest.approx([backbone] * 5, rel=0.01)
+
+
+def test_parity_is_counted_from_each_start():
+    tokens, labels = parity.pack_strings(np.random.default_rng(0), 8, length=10)
+    for row, found in zip(tokens, labels, strict=True):
+        strings = np.split(row, np.flatnonzero(row == parity.BOS))[1:]
+        assert {len(string) for string in strings[:-1]} == {11}
+        np.testing.assert_array_equal(found, np.concatenate([string.cumsum() % 2 for string in strings]))
+
+
+def test_it_tunes_evens_out_the_time_and_resumes(micro_corpus, tmp_path, monkeypatch):
+    calls = []
+
+    def made_up_run(name, rate, seed, share):
+        calls.append((name, rate, seed, share))
+        if len(calls) == 25:
+            raise KeyboardInterrupt
+        best, seconds = (0.012, 4.0) if name == "Transformer" else (0.006, 1.0)
+        bpb = math.nan if rate == 0.003 else 2 - 0.2 * (name == "HTM") + abs(rate - best) + (seed - 2) / 100
+        scores = dict.fromkeys(("bpb", "bpb_repeated", "bpb_new"), bpb) | dict.fromkeys(recall_tasks.TASKS, (1, 0.5))
+        return scores | {"tokens": round(100 * share), "seconds": seconds * share, "repeated_share": 0.25}
+
+    monkeypatch.setattr(ablation, "Runner", lambda *_: made_up_run)
+    monkeypatch.setattr(ablation, "parameter_count", lambda *_: 1000)
+    flags = ["--toy", "--data", str(micro_corpus), "--out", str(tmp_path)]
+    with pytest.raises(KeyboardInterrupt):
+        ablation.main(flags)
+    assert "| HTM | 1 | 100 | 1.00 | 1.7900 | -10.05% |" in (tmp_path / "table.md").read_text()
+    ablation.main(flags)
+    assert len(calls) - 1 == len(set(calls)) == 18 + 18 + 3
+    assert calls[-3:] == [("Transformer", 0.012, seed, 0.25) for seed in (1, 2, 3)]
+    table = (tmp_path / "table.md").read_text()
+    assert table.count("| HTM | 3 | 100 | 1.00 ± 0.00 | 1.8000 ± 0.0100 | -10.00% |") == 2
+    assert "| Transformer | 3 | 25 | 1.00 ± 0.00 |" in table
+    assert "| Transformer | 1,000 | nan | 1.9860 | 1.9800 | 0.012 (at the edge) |" in table
+
+    with pytest.raises(SystemExit, match="was made with other learning_rates: choose another --out"):
+        ablation.main([*flags, "--learning-rates", "0.1"])
+    for stored, message in ((json.dumps({"format": 2}), "has format 2"), ("[", "is damaged")):
+        (tmp_path / "results.json").write_text(stored)
+        with pytest.raises(SystemExit, match=message):
+            ablation.main(flags)
+        assert (tmp_path / "results.json").read_text() == stored
