@@ -13,6 +13,10 @@ def is_plain(layout: ScanLayout) -> bool:
     return layout.rank == 1 and not layout.output_norm
 
 
+def by_rank(weight: Float[Array, "heads rank head_size"]) -> Float[Array, "1 1 rank 1 inner"]:
+    return weight.astype(jnp.float32).swapaxes(0, 1).reshape(1, 1, weight.shape[1], 1, -1)
+
+
 def gate(
     out: Float[Array, "rows chunks rank size inner"],
     projection: Float[Array, "rows length width"],
@@ -23,15 +27,12 @@ def gate(
     rows, length, _ = projection.shape
     *_, size, inner = out.shape
 
-    def by_rank(weight: Array) -> Float[Array, "1 1 rank 1 inner"]:
-        return weight.astype(jnp.float32).swapaxes(0, 1).reshape(1, 1, -1, 1, inner)
-
     out = out.astype(jnp.float32)
     z = chunks.split(projection[..., layout.columns["z"]], size)[:, :, None].astype(jnp.float32)
     if weights.out_norm is not None:
         by_head = out.reshape(*out.shape[:-1], layout.heads, -1)
         by_head *= jax.lax.rsqrt(jnp.mean(by_head**2, axis=-1, keepdims=True) + NORM_EPSILON)
-        out = by_head.reshape(out.shape) * by_rank(weights.out_norm[:, None])
+        out = by_head.reshape(out.shape) * by_rank(weights.out_norm[None, None])
     if weights.mimo_z is not None and weights.mimo_o is not None:
         z, out = z * by_rank(weights.mimo_z), out * by_rank(weights.mimo_o)
     y = jnp.sum(out * jax.nn.silu(z), axis=2)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from ..backends import Backend, Choice, choose
 from . import pallas, states, triton, xla
 from .fields import split_fields
+from .gate import is_plain
 from .operands import ScanLayout, ScanState, ScanWeights, check_operands
 from .terms import make_terms
 
@@ -22,6 +23,7 @@ def choose_backend(
         "the Mamba-3 scan",
         backend,
         {"pallas": pallas.obstacle(layout, dtype, shape), "triton": triton.obstacle(layout, dtype), "xla": None},
+        unproven=() if is_plain(layout) and layout.groups == 1 else ("pallas", "triton"),
     )
 
 
@@ -88,9 +90,9 @@ def mamba3_scan(
     terms, weight = make_terms(vectors, rest, weights, layout, starts)
     ssm = None if initial_state is None else states.enter(initial_state, weight, weights.mimo_x)
     if name == "pallas":
-        y, ssm = pallas.attend(large, terms, starts, ssm, return_state)
+        y, ssm = pallas.attend(large, terms, weights, starts, ssm, layout, return_state)
     elif name == "triton":
-        y, ssm = triton.attend(large, terms, starts, ssm, layout)
+        y, ssm = triton.attend(large, terms, weights, starts, ssm, layout)
     else:
         y, ssm = xla.attend(large, terms, weights, starts, ssm, layout)
     if ssm is None or not return_state:

@@ -1,12 +1,16 @@
 """Inputs for the scan, and its errors against the float64 recurrence."""
 
+import contextlib
 import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+import simulated_hopper
 
+from pallas_kernels import backends
 from pallas_kernels.mamba3 import ScanLayout, ScanState, ScanWeights, mamba3_reference, mamba3_scan
 
 # Mean and spread of the raw dt and of the raw A.
@@ -78,7 +82,26 @@ def backend_scan(backend):
     return scan
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@contextlib.contextmanager
+def on_cpu(backend):
+    """Runs a GPU backend in its interpreter."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
+        if backend == "pallas":
+            stack.enter_context(simulated_hopper.interpreted())
+        elif backend == "triton":
+            stack.enter_context(pytest.importorskip("triton_harness").interpreting())
+            stack.enter_context(backends.assuming("an interpreted A100", (8, 0)))
+        yield
+
+
+@functools.cache
+def compiled(function):
+    """`jit`, with two static arguments. On a CPU it skips LLVM's optimisations, which cost more than they save."""
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+    return jax.jit(function, static_argnums=(0, 1), compiler_options=options)
+
+
 def values_and_gradients(scan, layout, starts, operands):
     def outputs(projection, weights, state):
         y, final = scan(projection, weights, layout, starts=starts, initial_state=state)
@@ -102,7 +125,7 @@ def evaluate(scan, case, dtype):
     """Every output and every gradient of `scan` by name, in float64."""
     operands, starts = case.inputs(dtype)
     results, (d_projection, d_weights, d_state) = jax.device_get(
-        values_and_gradients(scan, case.layout, starts, operands)
+        compiled(values_and_gradients)(scan, case.layout, starts, operands)
     )
     results |= {f"grad {name}": d_projection[..., span] for name, span in case.layout.columns.items()}
     results["grad spare columns"] = d_projection[..., case.layout.columns["angle"].stop :]
@@ -128,7 +151,7 @@ def reference_in_pieces(projection, weights, layout, *, starts, initial_state, p
     return y.swapaxes(0, 1).reshape(rows, length, -1), state
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=4)
 def expected(case):
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         return evaluate(reference_in_pieces, case, np.float64)
@@ -143,9 +166,11 @@ def relative_errors(results, truth):
     return errors
 
 
-def check(backend, case, dtype, draws=1):
+def check(backend, case, dtype, draws=1, *, interpreted=False, transform=lambda scan: scan):
     cases = [dataclasses.replace(case, seed=seed) for seed in range(draws)]
-    pairs = [(evaluate(backend_scan(backend), draw, dtype), expected(draw)) for draw in cases]
+    with on_cpu(backend) if interpreted else contextlib.nullcontext():
+        results = [evaluate(transform(backend_scan(backend)), draw, dtype) for draw in cases]
+    pairs = zip(results, map(expected, cases), strict=True)
     errors = relative_errors(*jax.tree.map(lambda *values: np.stack(values), *pairs))
     gradients = {name: error for name, error in errors.items() if name.startswith("grad")}
     outputs = {name: error for name, error in errors.items() if name not in gradients}

@@ -6,6 +6,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from jax._src import callback, effects
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import backends
@@ -13,7 +14,7 @@ from pallas_kernels.mamba3.pallas import tiles
 
 
 def pretend_hopper():
-    return mock.patch.object(backends, "compute_capability", lambda: (9, 0))
+    return backends.assuming("H200", (9, 0))
 
 
 def _multiply(*sums, meanwhile=lambda: None):
@@ -28,19 +29,25 @@ def _multiply(*sums, meanwhile=lambda: None):
     return (*totals, result)
 
 
+def _per_warp(ref):
+    return jnp.repeat(ref[...], tiles.CHUNK // ref.shape[0], axis=0)
+
+
 @contextlib.contextmanager
 def interpreted():
     """Interprets kernels on the CPU, where memory starts as NaN, and fails if any of them has a race."""
-    jax.clear_caches()  # A trace made for the GPU would be found again.
+    rematerialisable = {*effects.remat_allowed_effects._effect_types, callback.OrderedIOEffect}
     with (
-        pretend_hopper(),
+        backends.assuming("an interpreted H200", (9, 0)),  # Its own name keeps these traces apart from the real ones.
         mock.patch.object(tiles, "multiply", _multiply),
         mock.patch.object(tiles, "widen", lambda tile: tile.astype(jnp.float32)),  # Inline PTX.
+        mock.patch.object(tiles, "per_warp", _per_warp),  # The interpreter has no warps.
+        # The interpreter's callbacks are an effect, which `remat` would refuse to repeat.
+        mock.patch.object(effects.remat_allowed_effects, "_effect_types", rematerialisable),
         jax.default_device(jax.devices("cpu")[0]),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
         contextlib.redirect_stdout(io.StringIO()) as report,
     ):
         yield
         jax.effects_barrier()
-    jax.clear_caches()
     assert "RACE DETECTED" not in report.getvalue(), report.getvalue()[:2000]

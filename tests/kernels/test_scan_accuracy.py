@@ -1,14 +1,16 @@
 """Holds every backend to the float64 recurrence, in each output and each gradient."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import pytest
 from scan_cases import REGIMES, Case, check
-from simulated_hopper import interpreted
 
 from pallas_kernels.mamba3 import ScanLayout
 
 SMALL = ScanLayout(heads=5, head_size=8, state_size=16, angles=4)
-FULL = ScanLayout(heads=5)
+FULL, MIMO = ScanLayout(heads=5), ScanLayout(heads=5, rank=4)
+OPTIONS = {"groups": 2, "decay": "softplus", "output_norm": True}
 # One-token documents, and documents that start just before, at and just after the edge of a chunk.
 STARTS = (0, 5, 6, 7, 63, 130, 191, 192)
 
@@ -19,13 +21,17 @@ def test_xla_on_a_long_row(regime, dtype):
     check("xla", Case(SMALL, 1, 16_384, regime), dtype)
 
 
+@pytest.mark.parametrize("regime", REGIMES)
+def test_xla_mimo_on_a_long_row(regime):
+    check("xla", Case(dataclasses.replace(SMALL, rank=4), 1, 4096, regime), jnp.float32)
+
+
 @pytest.mark.parametrize(
     "case",
     [
         Case(SMALL, 3, 270, starts=STARTS, states=True),
         Case(SMALL, 3, 270, "no_decay", starts=(100,), states=True),
-        Case(SMALL, 2, 1, starts=(0,), states=True),
-        Case(ScanLayout(3, head_size=4, state_size=6, angles=3), 2, 65, states=True),
+        Case(ScanLayout(6, head_size=4, state_size=6, angles=3, rank=3, **OPTIONS), 3, 200, starts=STARTS, states=True),
         Case(ScanLayout(3, head_size=4, state_size=6, angles=0), 2, 63),
     ],
     ids=str,
@@ -37,14 +43,13 @@ def test_xla_with_documents_and_states(case):
 @pytest.mark.parametrize(
     "case",
     [
-        Case(ScanLayout(3), 1, 333, "no_decay", starts=(70, 71, 127, 128), states=True),
-        Case(ScanLayout(3), 2, 128, "wild", starts=(0, 100)),
+        Case(ScanLayout(3, rank=4), 1, 55, starts=(15, 16, 20), states=True),
+        Case(ScanLayout(6, rank=2, **OPTIONS), 1, 33, "wild", starts=(9,)),
     ],
     ids=str,
 )
-def test_pallas_interpreted(case):
-    with interpreted():
-        check("pallas", case, jnp.bfloat16)
+def test_pallas_mimo_interpreted(case):
+    check("pallas", case, jnp.bfloat16, interpreted=True)
 
 
 @pytest.mark.gpu
@@ -53,7 +58,9 @@ def test_pallas_interpreted(case):
     [
         *(Case(FULL, 1, 16_384, regime) for regime in REGIMES),
         *(Case(FULL, 3, 270, regime, starts=STARTS, states=True) for regime in REGIMES),
-        *(Case(FULL, 2, length, states=True) for length in (1, 63, 65)),
+        Case(ScanLayout(6, groups=2), 3, 270, starts=STARTS, states=True),
+        Case(ScanLayout(6, **OPTIONS), 3, 270, starts=STARTS, states=True),
+        Case(FULL, 2, 1, states=True),
         Case(ScanLayout(24), 2, 1024, starts=(0, 400, 777)),
     ],
     ids=str,
@@ -61,6 +68,20 @@ def test_pallas_interpreted(case):
 @pytest.mark.parametrize("backend", ["pallas", "triton"])
 def test_kernels(backend, case):
     check(backend, case, jnp.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(Case(MIMO, 3, 270, regime, starts=STARTS, states=True) for regime in REGIMES),
+        *(Case(MIMO, 1, 16_384, regime) for regime in ("typical", "no_decay", "wild")),
+        Case(ScanLayout(6, rank=2, **OPTIONS), 3, 270, starts=STARTS, states=True),
+    ],
+    ids=str,
+)
+def test_mimo_kernels(case):
+    check("pallas", case, jnp.bfloat16)
 
 
 @pytest.mark.gpu

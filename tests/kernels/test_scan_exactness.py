@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scan_cases import Case, backend_scan, values_and_gradients
+from scan_cases import Case, backend_scan, compiled, values_and_gradients
 
 from pallas_kernels.mamba3 import ScanLayout, ScanState, mamba3_reference, mamba3_scan
 
 SETUPS = [
     pytest.param("xla", ScanLayout(3, head_size=8, state_size=16, angles=4), jnp.float32, id="xla"),
+    pytest.param("xla", ScanLayout(2, 8, 16, 4, groups=2, rank=4, output_norm=True), jnp.float32, id="xla-mimo"),
+    pytest.param("pallas", ScanLayout(3, rank=4), jnp.bfloat16, id="pallas-mimo", marks=pytest.mark.gpu),
     pytest.param("pallas", ScanLayout(3), jnp.bfloat16, id="pallas", marks=pytest.mark.gpu),
     pytest.param("triton", ScanLayout(3), jnp.bfloat16, id="triton", marks=pytest.mark.gpu),
 ]
@@ -19,10 +21,13 @@ every_backend = pytest.mark.parametrize(("backend", "layout", "dtype"), SETUPS)
 CUTS = (1, 37, 63, 64, 65, 150, 199)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def scan_and_pull_back(backend, layout, projection, weights, starts, d_y):
     y, pullback = jax.vjp(lambda p: mamba3_scan(p, weights, layout, starts=starts, backend=backend), projection)
     return y, pullback(d_y.astype(y.dtype))[0]
+
+
+def carry_on(scan, layout, projection, weights, starts, state):
+    return scan(projection, weights, layout, starts=starts, initial_state=state)
 
 
 def two_texts(layout, dtype):
@@ -34,11 +39,11 @@ def two_texts(layout, dtype):
 @every_backend
 def test_later_tokens_leave_earlier_outputs_alone(backend, layout, dtype):
     projection, other, weights, d_y = two_texts(layout, dtype)
-    y, _ = scan_and_pull_back(backend, layout, projection, weights, np.zeros((2, 200), bool), d_y)
+    y, _ = compiled(scan_and_pull_back)(backend, layout, projection, weights, np.zeros((2, 200), bool), d_y)
     for cut in CUTS:
         changed = np.concatenate([projection[:, :cut], other[:, cut:]], axis=1)
         starts = np.stack([np.arange(200) == cut, np.arange(200) == cut + 1])
-        y_changed, _ = scan_and_pull_back(backend, layout, changed, weights, starts, d_y)
+        y_changed, _ = compiled(scan_and_pull_back)(backend, layout, changed, weights, starts, d_y)
         assert np.array_equal(np.asarray(y)[:, :cut], np.asarray(y_changed)[:, :cut]), cut
         assert not np.array_equal(np.asarray(y)[:, cut], np.asarray(y_changed)[:, cut]), cut
 
@@ -46,12 +51,13 @@ def test_later_tokens_leave_earlier_outputs_alone(backend, layout, dtype):
 @every_backend
 def test_nothing_crosses_a_document_boundary(backend, layout, dtype):
     projection, other, weights, ones = two_texts(layout, dtype)
+    run = functools.partial(compiled(scan_and_pull_back), backend, layout)
     for cut in CUTS:
         starts = np.tile(np.arange(200) == cut, (2, 1))
         d_y = ones * (np.arange(200) >= cut)[:, None]
         changed = np.concatenate([other[:, :cut], projection[:, cut:]], axis=1)
-        y, gradient = jax.device_get(scan_and_pull_back(backend, layout, projection, weights, starts, d_y))
-        y_changed, _ = jax.device_get(scan_and_pull_back(backend, layout, changed, weights, starts, d_y))
+        y, gradient = jax.device_get(run(projection, weights, starts, d_y))
+        y_changed, _ = jax.device_get(run(changed, weights, starts, d_y))
         assert np.array_equal(y[:, cut:], y_changed[:, cut:]), cut
         assert not gradient[:, :cut].any(), cut
         assert gradient[:, cut:].any(), cut
@@ -60,33 +66,34 @@ def test_nothing_crosses_a_document_boundary(backend, layout, dtype):
 @every_backend
 def test_a_row_in_pieces_equals_the_whole(backend, layout, dtype):
     (projection, weights, _), starts = Case(layout, 2, 140, "no_decay", starts=(69,)).inputs(dtype)
-    scan = jax.jit(backend_scan(backend), static_argnums=2)
     state, pieces = ScanState.zeros(2, layout), []
     for piece in (slice(0, 69), slice(69, 70), slice(70, 139), slice(139, 140)):
-        y, state = scan(projection[:, piece], weights, layout, starts=starts[:, piece], initial_state=state)
+        y, state = compiled(carry_on)(
+            backend_scan(backend), layout, projection[:, piece], weights, starts[:, piece], state
+        )
         pieces.append(np.asarray(y, np.float32))
-    whole, _ = mamba3_reference(projection, weights, layout, starts=starts)
+    whole, _ = compiled(carry_on)(mamba3_reference, layout, projection, weights, starts, None)
     error = np.linalg.norm(np.concatenate(pieces, axis=1) - whole) / np.linalg.norm(whole)
     assert error < (1e-4 if dtype == jnp.float32 else 1e-2)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["xla", "pallas", "triton"])
-def test_launches_repeat_bit_for_bit(backend):
+@pytest.mark.parametrize(("backend", "rank"), [("xla", 1), ("pallas", 1), ("triton", 1), ("pallas", 4)])
+def test_launches_repeat_bit_for_bit(backend, rank):
     """Enough blocks to fill the GPU several times over, which is where a race would show."""
-    case = Case(ScanLayout(24), 16, 1000, starts=(0, 300, 640), states=True)
+    case = Case(ScanLayout(24, rank=rank), 16, 1000, starts=(0, 300, 640), states=True)
     operands, starts = jax.device_put(case.inputs(jnp.bfloat16))
-    launch = functools.partial(values_and_gradients, backend_scan(backend), case.layout, starts, operands)
+    launch = functools.partial(compiled(values_and_gradients), backend_scan(backend), case.layout, starts, operands)
     same = jax.jit(lambda a, b: jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))).all())
     first = launch()
     assert all(same(first, launch()) for _ in range(100))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["pallas", "triton"])
-def test_offsets_past_two_to_the_31(backend):
+@pytest.mark.parametrize(("backend", "rank", "rows"), [("pallas", 1, 352), ("triton", 1, 352), ("pallas", 4, 256)])
+def test_offsets_past_two_to_the_31(backend, rank, rows):
     """Equal rows give equal results, when the projection and the saved states each have over 2**31 elements."""
-    layout, rows = ScanLayout(24), 352
+    layout = ScanLayout(24, rank=rank)
     (row, weights, _), starts = Case(layout, 1, 2048, starts=(700,)).inputs(jnp.bfloat16)
     assert rows * row.size > 2**31
 

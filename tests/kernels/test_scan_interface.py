@@ -1,5 +1,6 @@
 """The choice of backend, the errors, and what the Pallas backend compiles to."""
 
+import importlib.util
 import math
 import re
 
@@ -22,9 +23,19 @@ def test_the_layout_is_the_official_one():
     starts = {name: span.start for name, span in layout.columns.items()}
     assert starts == {"z": 0, "x": 1536, "B": 3072, "C": 3200, "dt": 3328, "A": 3352, "trap": 3376, "angle": 3400}
     assert (layout.columns["angle"].stop, layout.width) == (3432, 3456)
+    assert ScanLayout(24, rank=4).columns["angle"].stop == 4200
 
 
-@pytest.mark.parametrize(("sizes", "message"), [({"heads": 0}, "heads"), ({"heads": 1, "angles": 65}, "angles")])
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"heads": 0}, "heads"),
+        ({"heads": 1, "angles": 65}, "angles"),
+        ({"heads": 1, "rank": 0}, "rank"),
+        ({"heads": 4, "groups": 3}, "groups must divide heads"),
+        ({"heads": 1, "decay": "relu"}, "heavy_tail or softplus"),
+    ],
+)
 def test_impossible_sizes_are_named(sizes, message):
     with pytest.raises(ValueError, match=message):
         ScanLayout(**sizes)
@@ -45,6 +56,37 @@ def test_auto_picks_pallas_only_where_it_runs(monkeypatch):
         choose_backend("pallas", LAYOUT, jnp.bfloat16)
 
 
+@pytest.mark.parametrize(
+    ("capability", "missing", "layout", "dtype", "message"),
+    [
+        ((7, 5), None, LAYOUT, jnp.bfloat16, "needs an NVIDIA GPU from Ampere on"),  # It has no bfloat16.
+        ((8, 0), "triton", LAYOUT, jnp.bfloat16, "needs jax-triton"),
+        ((8, 0), "jax_triton", LAYOUT, jnp.bfloat16, "needs jax-triton"),
+        ((8, 0), None, LAYOUT, jnp.float32, "needs the projection in bfloat16, not float32"),
+        ((8, 0), None, ScanLayout(2, head_size=67), jnp.bfloat16, "2 must divide head_size"),
+        ((8, 0), None, ScanLayout(2, rank=4), jnp.bfloat16, "needs rank 1, not 4"),
+    ],
+)
+def test_auto_says_why_it_uses_xla(monkeypatch, capability, missing, layout, dtype, message):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != missing)
+    with backends.assuming("a GPU", capability):
+        name, reason = choose_backend("auto", layout, dtype)
+        assert name == "xla"
+        assert re.search(f"triton .*{message}", reason)
+        with pytest.raises(UnsupportedError, match=message):
+            choose_backend("triton", layout, dtype)
+
+
+@pytest.mark.parametrize("option", [{"rank": 4}, {"groups": 2}, {"output_norm": True}], ids=str)
+def test_kernels_that_no_gpu_has_run_must_be_named(option):
+    with pretend_hopper():
+        assert choose_backend("pallas", ScanLayout(2, **option), jnp.bfloat16).name == "pallas"
+        name, reason = choose_backend("auto", ScanLayout(2, **option), jnp.bfloat16)
+        assert name == "xla"
+        assert "pallas has never run on a GPU" in reason
+        assert choose_backend("auto", ScanLayout(2, decay="softplus"), jnp.bfloat16).name == "pallas"
+
+
 def test_an_unknown_backend_is_refused():
     with pytest.raises(ValueError, match="unknown backend 'cuda'"):
         choose_backend("cuda", LAYOUT, jnp.bfloat16)
@@ -57,6 +99,7 @@ def test_an_unknown_backend_is_refused():
         (LAYOUT, (1, 64, 576), jnp.float16, "projection in bfloat16, not float16"),
         (LAYOUT, (65_536, 1, 576), jnp.bfloat16, "projection of at most 65535 rows"),
         (ScanLayout(2, head_size=32), (1, 64, 576), jnp.bfloat16, "layout with head_size 64"),
+        (ScanLayout(2, rank=3), (1, 64, 1088), jnp.bfloat16, "rank of 1, 2 or 4, not 3"),
     ],
 )
 def test_pallas_refuses_what_it_cannot_read_in_place(layout, shape, dtype, message):
@@ -74,6 +117,8 @@ def test_a_wrong_operand_is_named():
         ("projection", projection[..., :549], "projection has 549 columns, but .* needs 550"),
         ("projection", projection.astype(np.int32), "projection must be floating point"),
         ("weights", weights._replace(B_bias=weights.B_norm), r"weights.B_bias must have shape \(2, 128\)"),
+        ("weights", weights._replace(D=None), r"weights.D is missing: .* shape \(2,\)"),
+        ("weights", weights._replace(out_norm=weights.B_norm), "weights.out_norm must be None"),
         ("starts", starts.astype(np.int32), "starts must be boolean"),
         ("starts", starts[:1], r"starts must have shape \(2, 9\)"),
         ("initial_state", state._replace(x=state.key), "initial_state.x must have shape"),
@@ -84,12 +129,16 @@ def test_a_wrong_operand_is_named():
 
 def traced(case, width):
     (projection, *rest), starts = case.inputs(jnp.bfloat16)
-    return values_and_gradients.trace(backend_scan("pallas"), case.layout, starts, (projection[..., :width], *rest))
+    program = jax.jit(values_and_gradients, static_argnums=(0, 1))
+    return program.trace(backend_scan("pallas"), case.layout, starts, (projection[..., :width], *rest))
 
 
 @pytest.mark.parametrize(
     ("case", "width"),
-    [(Case(ScanLayout(24), 2, 333, starts=(9,)), 3432), (Case(ScanLayout(1), 1, 1, states=True), 448)],
+    [
+        (Case(ScanLayout(24), 2, 333, starts=(9,)), 3432),
+        (Case(ScanLayout(1), 1, 1, states=True), 448),
+    ],
     ids=str,
 )
 def test_the_kernels_lower_for_hopper(case, width):

@@ -77,7 +77,7 @@ def running_angles(
             "steps_s": tiles.operand_buffer(CHUNK, 2 * ANGLES, dtype=f16),
             "turns_s": plgpu.SMEM((CHUNK, ANGLES + 8), f32),  # Padded, to spread a column over the banks.
             "angles_s": tiles.angle_buffer(),
-            "scalars_s": plgpu.SMEM((STAGES, len(tiles.SCALARS), CHUNK), f32),
+            "scalars_s": plgpu.SMEM((STAGES, *tables.scalars.shape[3:]), f32),
             "bounds_s": plgpu.SMEM((STAGES, len(tiles.BOUNDS), CHUNK), jnp.int32),
             "loaded": plgpu.Barrier(num_arrivals=3, num_barriers=STAGES),
         },

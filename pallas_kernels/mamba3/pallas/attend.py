@@ -9,15 +9,17 @@ from jaxtyping import Array, Bool, Float
 
 from ... import backends
 from .. import chunks
-from ..operands import ScanLayout
+from ..gate import by_rank, is_plain, lean_gate
+from ..operands import ScanLayout, ScanWeights
 from ..terms import Terms, rotate
 from .angles import running_angles
 from .backward_chunks import chunk_gradients
 from .backward_states import state_gradients
 from .forward import forward
-from .operands import Tables, make_bounds, make_tables
+from .operands import Tables, angle_bounds, make_bounds, make_tables
 from .tiles import ANGLES, CHUNK, HEAD, STATE
 
+RANKS = (1, 2, 4)  # A rank has whole warps to itself.
 MAX_ROWS = 65_535  # CUDA's limit on the second axis of a grid.
 ROW_ALIGNMENT = 8  # The copy engine needs each token's row to start at a multiple of 16 bytes.
 
@@ -28,8 +30,8 @@ def obstacle(layout: ScanLayout, dtype: DTypeLike, shape: tuple[int, ...] | None
         return missing
     if (layout.head_size, layout.state_size, layout.angles) != (HEAD, STATE, ANGLES):
         return f"needs a layout with head_size {HEAD}, state_size {STATE} and angles {ANGLES}, not {layout}"
-    if layout.rank > 1 or layout.groups > 1 or layout.output_norm:
-        return f"takes neither MIMO, groups nor the output norm, and the layout is {layout}"
+    if layout.rank not in RANKS:
+        return f"needs a rank of {', '.join(map(str, RANKS[:-1]))} or {RANKS[-1]}, not {layout.rank}"
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"needs the projection in bfloat16, not {jnp.dtype(dtype)}"
     if shape is not None and shape[-1] % ROW_ALIGNMENT:
@@ -45,51 +47,88 @@ def obstacle(layout: ScanLayout, dtype: DTypeLike, shape: tuple[int, ...] | None
 def attend(
     projection: Float[Array, "rows length width"],
     terms: Terms,
+    weights: ScanWeights,
     starts: Bool[Array, "rows length"],
     ssm: Float[Array, "rows heads 64 128"] | None,
+    layout: ScanLayout,
     keep_final: bool,
 ) -> tuple[Float[Array, "rows length inner"], Float[Array, "rows heads 64 128"] | None]:
     """Evaluates the sum in `terms`. Both states are turned so that the angle is zero where they stand."""
-    documents = chunks.document_numbers(starts, CHUNK)
-    return _kernels(projection, make_tables(terms, documents), make_bounds(documents), ssm, keep_final)
+    size = CHUNK // layout.rank
+    documents = chunks.document_numbers(starts, size)
+    mimo_x = None if weights.mimo_x is None else weights.mimo_x.astype(jnp.float32)
+    y, ssm = _kernels(
+        projection, make_tables(terms, documents), make_bounds(documents), mimo_x, ssm, layout, keep_final
+    )
+    if not is_plain(layout):
+        y = lean_gate(y.reshape(*documents.shape[:2], layout.rank, size, -1), projection, weights, layout)
+    return y, ssm
 
 
 type Results = tuple[Array, Array | None]
-type Residuals = tuple[Array, Tables, Array, Array, Array, Array | None, Array | None]
+type Residuals = tuple[Array, Tables, Array, Array, Array, Array | None, Array | None, Array | None]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _kernels(projection: Array, tables: Tables, bounds: Array, initial: Array | None, keep_final: bool) -> Results:
-    return _forward(projection, tables, bounds, initial, keep_final, keep_entering=False)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+def _kernels(
+    projection: Array,
+    tables: Tables,
+    bounds: Array,
+    mimo_x: Array | None,
+    initial: Array | None,
+    layout: ScanLayout,
+    keep_final: bool,
+) -> Results:
+    return _forward(projection, tables, bounds, mimo_x, initial, layout, keep_final, keep_entering=False)[0]
 
 
-@functools.partial(jax.jit, static_argnames=("keep_final", "keep_entering"))
+@functools.partial(jax.jit, static_argnames=("layout", "keep_final", "keep_entering"))
 def _forward(
     projection: Array,
     tables: Tables,
     bounds: Array,
+    mimo_x: Array | None,
     initial: Array | None,
+    layout: ScanLayout,
     keep_final: bool,
     keep_entering: bool = True,
 ) -> tuple[Results, Residuals]:
-    angles, turns = running_angles(tables, bounds)
+    angles, turns = running_angles(tables, angle_bounds(bounds, layout.rank))
     y, final, entering = forward(
-        projection, tables, bounds, angles, initial, keep_final=keep_final, keep_entering=keep_entering
+        projection, tables, bounds, angles, mimo_x, initial, layout, keep_final=keep_final, keep_entering=keep_entering
     )
     final = None if final is None else rotate(final, -turns[:, :, None])
-    return (y, final), (projection, tables, bounds, angles, turns, entering, initial)
+    return (y, final), (projection, tables, bounds, angles, turns, entering, mimo_x, initial)
 
 
-@jax.jit
-def _backward(residuals: Residuals, cotangents: Results) -> tuple[Array, Tables, None, Array | None]:
-    projection, tables, bounds, angles, turns, entering, initial = residuals
+@functools.partial(jax.jit, static_argnames="layout")
+def _backward(
+    layout: ScanLayout, residuals: Residuals, cotangents: Results
+) -> tuple[Array, Tables, None, Array | None, Array | None]:
+    projection, tables, bounds, angles, turns, entering, mimo_x, initial = residuals
     assert entering is not None
     d_y, d_final = cotangents
     # Turned like this, the final state acts as one more query after the last token, so it needs no angle gradient.
     d_final = None if d_final is None else rotate(d_final, turns[:, :, None])
-    d_leaving, d_initial = state_gradients(projection, tables, angles, d_y, d_final, keep_initial=initial is not None)
-    d_projection, d_tables = chunk_gradients(projection, tables, bounds, angles, entering, d_leaving, d_y)
-    return d_projection, d_tables, None, d_initial
+    d_leaving, d_initial = state_gradients(
+        projection, tables, angles, d_y, d_final, layout, keep_initial=initial is not None
+    )
+    d_large, d_tables = chunk_gradients(projection, tables, bounds, angles, mimo_x, entering, d_leaving, d_y, layout)
+    d_projection, d_mimo_x = (d_large, None) if is_plain(layout) else _from_slots(d_large, projection, mimo_x, layout)
+    return d_projection, d_tables, None, d_mimo_x, d_initial
 
 
-_kernels.defvjp(lambda *args: _forward(*args), lambda _, residuals, cotangents: _backward(residuals, cotangents))
+def _from_slots(
+    d_x: Float[Array, "rows slots inner"], projection: Array, mimo_x: Array | None, layout: ScanLayout
+) -> tuple[Array, Array | None]:
+    """The gradients of the projection and of `mimo_x`, from those of each slot's x."""
+
+    def to_slots(projection: Array, mimo_x: Array | None) -> Array:
+        x = chunks.split(projection[..., layout.columns["x"]], CHUNK // layout.rank)[:, :, None].astype(jnp.float32)
+        return (x if mimo_x is None else x * by_rank(mimo_x)).reshape(d_x.shape)
+
+    gradients: tuple[Array, Array | None] = jax.vjp(to_slots, projection, mimo_x)[1](d_x.astype(jnp.float32))
+    return gradients
+
+
+_kernels.defvjp(lambda *args: _forward(*args), lambda layout, _, *rest: _backward(layout, *rest))

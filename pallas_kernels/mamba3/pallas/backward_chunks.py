@@ -1,7 +1,7 @@
 """The second backward kernel: every other gradient, for all chunks in parallel.
 
-A block takes one chunk and loops over the heads. So the gradients of B, C and the angle speeds, which all heads share,
-are summed in registers in a fixed order and never stored per head.
+A block takes one chunk and loops over the heads of one group. So the gradients of B, C and the angle speeds, which
+those heads share, are summed in registers in a fixed order and never stored per head.
 
 Its two warpgroups run nearly the same code, because the backward pass is symmetric:
 
@@ -24,18 +24,22 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from ..gate import is_plain
+from ..operands import ScanLayout
 from ..terms import KEY, QUERY
 from . import tiles
-from .operands import Tables
+from .operands import Tables, angle_bounds
 from .tiles import ANGLES, CHUNK, HEAD, STATE, Ref, Sum, bf16, f16, f32
 
 SIDES = KEY, QUERY
 # What is summed along each token's row of a tile. The first three pairs have one row per side.
+# MIMO adds one for each rank, the gradient of the queries' `tiles.CROSS` rows.
 ROW_SUMS = PAIRS, _, SCALE, _, STEP, _, SKIP, KEPT = range(8)
 TURNING, STILL = pl.ds(0, 2 * ANGLES), pl.ds(2 * ANGLES, STATE - 2 * ANGLES)
 
@@ -44,7 +48,9 @@ class Inputs(NamedTuple):
     projection: Ref
     d_y: Ref
     bounds: Ref
+    angle_bounds: Ref | None
     angles: Ref
+    mimo_x: Ref | None
     tables: Tables
     ones: Ref
     states: tuple[Ref, Ref]
@@ -63,22 +69,35 @@ def chunk_gradients(
     tables: Tables,
     bounds: Int[Array, "rows chunks 5 64"],
     angles: Float[Array, "rows chunks heads 64 32"],
+    mimo_x: Float[Array, "heads rank 64"] | None,
     entering: Float[Array, "rows chunks heads 64 128"],
     d_leaving: Float[Array, "rows chunks heads 64 128"],
     d_y: Float[Array, "rows length inner"],
-) -> tuple[Float[Array, "rows length width"], Tables]:
-    """Returns the gradients of the projection, with only the columns of z and x written, and of the tables."""
+    layout: ScanLayout,
+) -> tuple[Array, Tables]:
+    """Returns the gradients of the projection, with only the columns of z and x written, and of the tables.
+
+    Unless the gate `is_plain`, `d_y` has a row for every slot, and so has the first result: that slot's gradient of x.
+    """
     rows, chunks, heads = tables.scalars.shape[:3]
+    rank, gates = layout.rank, is_plain(layout)
+    grid = {"row": rows, **({"group": layout.groups} if layout.groups > 1 else {}), "chunk": chunks}
+    rank_of = np.arange(CHUNK) * rank // CHUNK
+
+    def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> None:
+        _kernel(inputs, outputs, smem, layout)
 
     (outputs,) = plgpu.kernel(
         mamba3_chunk_gradients,
         out_type=[
             Outputs(
-                d_projection=jax.ShapeDtypeStruct(projection.shape, bf16),
+                d_projection=jax.ShapeDtypeStruct(projection.shape if gates else d_y.shape, bf16),
                 d_shared=jax.ShapeDtypeStruct(tables.vectors.shape, bf16),
-                d_bias=jax.ShapeDtypeStruct((rows, chunks, heads, len(SIDES), STATE), f32),
-                d_speed=jax.ShapeDtypeStruct((len(SIDES), *tables.speed.shape), f32),
-                row_sums=jax.ShapeDtypeStruct((len(ROW_SUMS), rows, chunks, heads, CHUNK), f32),
+                d_bias=jax.ShapeDtypeStruct((rows, chunks, *tables.biases.shape), f32),
+                d_speed=jax.ShapeDtypeStruct((len(SIDES) * layout.groups, *tables.speed.shape), f32),
+                row_sums=jax.ShapeDtypeStruct(
+                    (len(ROW_SUMS) + (rank if rank > 1 else 0), rows, chunks, heads, CHUNK), f32
+                ),
             )
         ],
         scratch_types={
@@ -86,24 +105,26 @@ def chunk_gradients(
             "vectors": tiles.operand_buffer(len(SIDES), CHUNK, STATE),
             "values": tiles.operand_buffer(len(SIDES), CHUNK, HEAD),
             "states": tiles.operand_buffer(2, len(SIDES), HEAD, STATE),
-            "result": tiles.window_buffer(len(SIDES)),
-            **{name: tiles.window_buffer() for name in ("raw_z", "raw_x", "raw_d_y")},
+            "result": tiles.window_buffer(len(SIDES)) if gates else tiles.window_buffer(),
+            "raw_z": tiles.window_buffer() if gates else None,
+            **{name: tiles.window_buffer() for name in ("raw_x", "raw_d_y")},
             "angles": tiles.angle_buffer(),
             "earlier": tiles.operand_buffer(CHUNK, CHUNK, swizzle=64),
             "torques": tiles.operand_buffer(len(SIDES), 2, CHUNK, ANGLES, swizzle=64),
             "outside": tiles.operand_buffer(CHUNK, ANGLES, swizzle=64),
             "speed": tiles.angle_buffer(),
             "ones": tiles.operand_buffer(8, CHUNK),
-            "scalars": plgpu.SMEM((2, len(tiles.SCALARS), CHUNK), f32),
-            "bias": plgpu.SMEM((len(SIDES), STATE), bf16),
+            "scalars": plgpu.SMEM((2, *tables.scalars.shape[3:]), f32),
+            "bias": plgpu.SMEM(tables.biases.shape[1:], bf16),
+            "mimo_x": plgpu.SMEM((rank, HEAD), bf16) if rank > 1 else None,
             "constants_loaded": plgpu.Barrier(num_arrivals=3),
-            "loaded": plgpu.Barrier(num_arrivals=6),
+            "loaded": plgpu.Barrier(num_arrivals=4 + gates + rank + (rank > 1)),
             "states_loaded": plgpu.Barrier(num_arrivals=len(SIDES), num_barriers=2),
             "ready": plgpu.Barrier(num_arrivals=len(SIDES)),
             "released": plgpu.Barrier(num_arrivals=len(SIDES)),
         },
-        grid=(rows, chunks),
-        grid_names=("row", "chunk"),
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
         num_threads=len(SIDES),
         thread_name="side",
         compiler_params=tiles.COMPILER_PARAMS,
@@ -112,9 +133,11 @@ def chunk_gradients(
             projection=projection,
             d_y=d_y,
             bounds=bounds,
+            angle_bounds=angle_bounds(bounds, rank) if rank > 1 else None,
             angles=angles,
+            mimo_x=None if mimo_x is None else mimo_x.astype(bf16),
             tables=tables._replace(biases=tables.biases.astype(bf16)),
-            ones=jnp.ones((8, CHUNK), bf16),
+            ones=jnp.asarray(np.arange(8)[:, None] == rank_of, bf16) if rank > 1 else jnp.ones((8, CHUNK), bf16),
             states=(d_leaving, entering),
         )
     )
@@ -127,6 +150,8 @@ def chunk_gradients(
         sums[SKIP],
         math.tau * (sums[STEP + QUERY] + sums[STEP + KEY]),
     ]
+    if rank > 1:  # The keys' rows only repeat the queries', and the forward pass never reads them.
+        d_scalars += [jnp.zeros_like(sums[SKIP])] * rank + list(sums[len(ROW_SUMS) :])
     return outputs.d_projection, Tables(
         vectors=outputs.d_shared,
         biases=outputs.d_bias.sum(axis=(0, 1)),
@@ -141,18 +166,21 @@ def _torque(vectors: Array, d_vectors: Array) -> Array:
     return d_imaginary * real - d_real * imaginary
 
 
-def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> None:
+def _kernel(inputs: Inputs, outputs: Outputs, smem: dict[str, Ref], layout: ScanLayout) -> None:
     # `side` is a run-time value so that both warpgroups run one copy of the code. Two overflow the instruction cache.
     row, chunk, side = (lax.axis_index(name) for name in ("row", "chunk", "side"))
-    tables, heads = inputs.tables, inputs.tables.scalars.shape[2]
+    tables, heads, rank, gates = inputs.tables, layout.heads, layout.rank, is_plain(layout)
     is_key, is_query = side == KEY, side == QUERY
+    group_size = heads // layout.groups
+    first = lax.axis_index("group") * group_size if layout.groups > 1 else 0
+    stop, vector_set = first + group_size, tiles.vector_set(side, first, layout)
 
     def fetch(head: Array | int) -> None:
         @pl.when(is_query)
         def _() -> None:
             tiles.fetch(
                 smem["loaded"],
-                (tiles.window(inputs.projection, row, chunk, head), smem["raw_z"]),
+                *([(tiles.window(inputs.projection, row, chunk, head), smem["raw_z"])] if gates else []),
                 (tiles.window(inputs.d_y, row, chunk, head), smem["raw_d_y"]),
                 (tables.scalars.at[row, chunk, head], smem["scalars"].at[head % 2]),
             )
@@ -161,9 +189,10 @@ def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> Non
         def _() -> None:
             tiles.fetch(
                 smem["loaded"],
-                (tiles.window(inputs.projection, row, chunk, heads + head), smem["raw_x"]),
+                *tiles.window_copies(inputs.projection, row, chunk, heads + head, smem["raw_x"], rank),
                 (inputs.angles.at[row, chunk, head], smem["angles"]),
                 (tables.biases.at[head], smem["bias"]),
+                *([] if inputs.mimo_x is None else [(inputs.mimo_x.at[head], smem["mimo_x"])]),
             )
 
     def fetch_state(head: Array | int) -> None:
@@ -176,12 +205,17 @@ def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> Non
         scalars, states = smem["scalars"].at[head % 2], smem["states"].at[head % 2]
         vectors, other_vectors = (tiles.pinned(smem["vectors"]).at[owner] for owner in (side, 1 - side))
         values, other_values = (tiles.pinned(smem["values"]).at[owner] for owner in (side, 1 - side))
-        result_s = tiles.pinned(smem["result"]).at[side]
+        result_s = tiles.pinned(smem["result"]).at[side] if gates else tiles.pinned(smem["result"])
         torques, outside_s = tiles.pinned(smem["torques"]), tiles.pinned(smem["outside"])
         state = states.at[side]
 
         def store_row_sum(which: Array | int, tile: Array) -> None:
             outputs.row_sums[which, row, chunk, head] = tile.sum(axis=1)
+
+        def store_d_cross(d_scores: Array) -> None:
+            size = CHUNK // rank
+            for r in range(rank):
+                store_row_sum(len(ROW_SUMS) + r, tiles.own_token(d_scores[:, r * size : (r + 1) * size]))
 
         def torque_of(d_turning: Array) -> Array:
             return _torque(tiles.load_wide(vectors.at[:, TURNING]), d_turning)
@@ -197,6 +231,9 @@ def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> Non
 
         @pl.when(is_query)
         def _() -> None:
+            if not gates:
+                values[...] = tiles.load(tiles.pinned(smem["raw_d_y"]))
+                return
             half_z, d_y = tiles.load_wide(tiles.pinned(smem["raw_z"])) * 0.5, tiles.load(tiles.pinned(smem["raw_d_y"]))
             tanh = jnp.tanh(half_z)
             silu, sigmoid = half_z + half_z * tanh, 0.5 + 0.5 * tanh
@@ -205,8 +242,10 @@ def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> Non
 
         @pl.when(is_key)
         def _() -> None:
-            values[...] = tiles.load(tiles.pinned(smem["raw_x"]))
-            result_s[...] = (tiles.zeros(CHUNK, HEAD) + 1).astype(bf16)
+            x = tiles.load(tiles.pinned(smem["raw_x"]))
+            values[...] = x if rank == 1 else x * tiles.per_rank(smem["mimo_x"])
+            if gates:
+                result_s[...] = (tiles.zeros(CHUNK, HEAD) + 1).astype(bf16)
             # The pairs that span the whole chunk, from the state entering it to the one leaving it.
             d_leaving, entering = (tiles.load_wide(states.at[owner]) for owner in SIDES)
             store_row_sum(KEPT, entering * d_leaving)
@@ -215,7 +254,7 @@ def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> Non
         plgpu.commit_smem()
         plgpu.barrier_arrive(smem["ready"])
         plgpu.barrier_wait(smem["ready"])
-        pl.when(head + 1 < heads)(lambda: fetch(head + 1))
+        pl.when(head + 1 < stop)(lambda: fetch(head + 1))
 
         # The products are taken a few at a time: with more accumulators at once, the sums over heads would spill.
         scores, d_scores, weights = tiles.multiply(
@@ -225,6 +264,9 @@ def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> Non
         )
         scores *= weights
         pair_gradients = scores * d_scores
+        if rank > 1:
+            scores += tiles.cross_scores(scalars, side, rank)
+            pl.when(is_query)(functools.partial(store_d_cross, d_scores))
         scores, d_scores = scores.astype(bf16), (d_scores * weights).astype(bf16)
         result, _ = tiles.multiply(
             Sum([(vectors, tiles.transposed(state))]), meanwhile=lambda: store_row_sum(PAIRS + side, pair_gradients)
@@ -235,7 +277,14 @@ def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> Non
         result, scaled = tiles.multiply(
             Sum([(scores, other_values)], result), meanwhile=lambda: tiles.load(values) * scale.astype(bf16)
         )
-        result_s[...] = tiles.load(result_s) * result.astype(bf16)
+        if gates:
+            result_s[...] = tiles.load(result_s) * result.astype(bf16)
+        else:
+
+            @pl.when(is_key)
+            def _() -> None:
+                result_s[...] = result.astype(bf16)
+
         pl.when(is_query)(lambda: store_row_sum(SKIP, tiles.load_wide(values) * tiles.load_wide(other_values)))
         d_turning, _ = tiles.multiply(Sum([(scaled, state.at[:, TURNING])]))
 
@@ -253,8 +302,14 @@ def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> Non
         d_still, _ = tiles.multiply(Sum([(scaled, state.at[:, STILL]), (d_scores, other_vectors.at[:, STILL])]))
         plgpu.commit_smem()
         plgpu.barrier_arrive(smem["released"])
-        block = jnp.where(is_query, head, heads + head)
-        plgpu.copy_smem_to_gmem(result_s, tiles.window(outputs.d_projection, row, chunk, block))
+
+        def send_result(block: Array) -> None:
+            plgpu.copy_smem_to_gmem(result_s, tiles.window(outputs.d_projection, row, chunk, block))
+
+        if gates:
+            send_result(jnp.where(is_query, head, heads + head))
+        else:
+            pl.when(is_key)(lambda: send_result(head))
 
         # Sums over tokens run on the tensor cores: of d_vectors for the bias, and of the torques for the angle steps.
         state[...] = jnp.concatenate([d_turning, d_still.astype(bf16)], axis=1)
@@ -272,31 +327,38 @@ def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> Non
         d_step += tiles.load_wide(torques.at[side, 0]) + tiles.load_wide(torques.at[side, 1])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         plgpu.commit_smem()
-        pl.when(head + 2 < heads)(lambda: fetch_state(head + 2))
-        outputs.d_bias[row, chunk, head, side] = d_bias.max(axis=1)
+        pl.when(head + 2 < stop)(lambda: fetch_state(head + 2))
+        if rank == 1:
+            outputs.d_bias[row, chunk, head, side] = d_bias.max(axis=1)
+        else:
+            for r in range(rank):
+                own_column = jnp.where(tiles.index(1, (STATE, 8)) == r, d_bias, 0.0)
+                outputs.d_bias[row, chunk, head, side, r] = own_column.sum(axis=1)
         store_row_sum(STEP + side, d_step * tiles.load(tiles.pinned(smem["speed"])).astype(f32))
         return d_turning_sum, d_still_sum, d_speed + d_step * tiles.per_row(scalars.at[tiles.DT], ANGLES)
 
-    shared = tiles.shared_vectors(tables.vectors, row, chunk, side)
+    shared = tiles.shared_vectors(tables.vectors, row, chunk, vector_set)
     tiles.fetch(smem["constants_loaded"], (shared, smem["shared"].at[side]))
-    fetch(0)
-    for head in range(min(2, heads)):
-        fetch_state(head)
+    fetch(first)
+    for ahead in range(min(2, group_size)):
+        fetch_state(first + ahead)
     in_document = tiles.load_mask(inputs.bounds.at[row, chunk], jnp.where(is_query, tiles.EARLIER, tiles.LATER))
 
     @pl.when(is_query)
     def _() -> None:
         tiles.fetch(smem["constants_loaded"], (inputs.ones, smem["ones"]))
-        smem["earlier"][...] = tiles.mask_matrix(in_document, bf16)
+        bounds = inputs.angle_bounds
+        earlier = in_document if bounds is None else tiles.load_mask(bounds.at[row, chunk], tiles.EARLIER)
+        smem["earlier"][...] = tiles.mask_matrix(earlier, bf16)
         smem["speed"][...] = tiles.load_direct(tables.speed.at[row, chunk]).astype(f16)
 
     plgpu.barrier_arrive(smem["released"])
     plgpu.barrier_wait(smem["constants_loaded"])
     start = tiles.zeros(CHUNK, 2 * ANGLES), tiles.zeros(CHUNK, STATE - 2 * ANGLES), tiles.zeros(CHUNK, ANGLES)
-    *d_shared, outputs.d_speed[side, row, chunk] = lax.fori_loop(0, heads, step, start)
+    *d_shared, outputs.d_speed[vector_set, row, chunk] = lax.fori_loop(first, stop, step, start)
     plgpu.barrier_wait(smem["released"])
     vectors = smem["vectors"].at[side]
     vectors[...] = jnp.concatenate(d_shared, axis=1).astype(bf16)
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(vectors, tiles.shared_vectors(outputs.d_shared, row, chunk, side))
+    plgpu.copy_smem_to_gmem(vectors, tiles.shared_vectors(outputs.d_shared, row, chunk, vector_set))
     plgpu.wait_smem_to_gmem(0)

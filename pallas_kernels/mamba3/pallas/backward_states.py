@@ -9,6 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from ..gate import is_plain
+from ..operands import ScanLayout
 from ..terms import QUERY
 from . import tiles
 from .operands import Tables
@@ -21,11 +23,13 @@ def state_gradients(
     angles: Float[Array, "rows chunks heads 64 32"],
     d_y: Float[Array, "rows length inner"],
     d_final: Float[Array, "rows heads 64 128"] | None,
+    layout: ScanLayout,
     *,
     keep_initial: bool,
 ) -> tuple[Float[Array, "rows chunks heads 64 128"], Float[Array, "rows heads 64 128"] | None]:
     """Returns the gradient of the state leaving each chunk (in bf16) and, if it is to be kept, of the initial one."""
     rows, chunks, heads = tables.scalars.shape[:3]
+    gates = is_plain(layout)
 
     def mamba3_state_gradients(
         projection: Ref,
@@ -38,15 +42,16 @@ def state_gradients(
         **smem: Ref,
     ) -> None:
         row, head = lax.axis_index("row"), lax.axis_index("head")
+        queries = tiles.vector_set(QUERY, head, layout)
 
         def fetch(chunk: Array | int) -> None:
             tiles.fetch(
                 smem["loaded"],
-                (tiles.window(projection, row, chunk, head), smem["raw_z"]),
+                *([(tiles.window(projection, row, chunk, head), smem["raw_z"])] if gates else []),
                 (tiles.window(d_y, row, chunk, head), smem["raw_d_y"]),
                 (angles.at[row, chunk, head], smem["angles_s"]),
                 (tables.scalars.at[row, chunk, head, tiles.READ], smem["read_s"]),
-                (tiles.shared_vectors(tables.vectors, row, chunk, QUERY), smem["shared_query"]),
+                (tiles.shared_vectors(tables.vectors, row, chunk, queries), smem["shared_query"]),
             )
 
         def step(done: Array, d_state: Array) -> Array:
@@ -55,8 +60,12 @@ def state_gradients(
             plgpu.barrier_wait(smem["loaded"])
             cos, sin = tiles.cos_sin(tiles.load(smem["angles_s"]))
             smem["query_s"][...] = tiles.head_vectors(smem["shared_query"], smem["bias_s"], cos, sin)
-            z, d_y = (tiles.load(tiles.transposed(smem[name])) for name in ("raw_z", "raw_d_y"))
-            d_read = d_y * (tiles.silu(tiles.widen(z)) * tiles.per_column(smem["read_s"])).astype(bf16)
+            if gates:
+                z, d_y = (tiles.load(tiles.transposed(smem[name])) for name in ("raw_z", "raw_d_y"))
+                factor = tiles.silu(tiles.widen(z)) * tiles.per_column(smem["read_s"])
+            else:
+                d_y, factor = tiles.load(tiles.transposed(smem["raw_d_y"])), tiles.per_column(smem["read_s"])
+            d_read = d_y * factor.astype(bf16)
             d_state *= smem["read_s"][CHUNK - 1]
             plgpu.commit_smem()
             pl.when(chunk > 0)(lambda: fetch(chunk - 1))
@@ -84,11 +93,12 @@ def state_gradients(
         # 70 KiB, so that three blocks share a multiprocessor.
         scratch_types={
             **{name: tiles.operand_buffer(CHUNK, STATE) for name in ("shared_query", "query_s", "d_state_s")},
-            **{name: tiles.window_buffer() for name in ("raw_z", "raw_d_y")},
+            "raw_z": tiles.window_buffer() if gates else None,
+            "raw_d_y": tiles.window_buffer(),
             "angles_s": tiles.angle_buffer(),
             "read_s": plgpu.SMEM((CHUNK,), f32),
-            "bias_s": plgpu.SMEM((STATE,), bf16),
-            "loaded": plgpu.Barrier(num_arrivals=5),
+            "bias_s": plgpu.SMEM(tables.biases.shape[2:], bf16),
+            "loaded": plgpu.Barrier(num_arrivals=4 + gates),
         },
         grid=(rows, heads),
         grid_names=("row", "head"),

@@ -6,6 +6,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from ..gate import is_plain
+from ..operands import ScanLayout
 from ..terms import KEY, QUERY
 from . import tiles
 from .operands import Tables
@@ -17,7 +19,9 @@ def forward(
     tables: Tables,
     bounds: Int[Array, "rows chunks 5 64"],
     angles: Float[Array, "rows chunks heads 64 32"],
+    mimo_x: Float[Array, "heads rank 64"] | None,
     initial: Float[Array, "rows heads 64 128"] | None,
+    layout: ScanLayout,
     *,
     keep_final: bool,
     keep_entering: bool,
@@ -26,14 +30,19 @@ def forward(
     Float[Array, "rows heads 64 128"] | None,
     Float[Array, "rows chunks heads 64 128"] | None,
 ]:
-    """Returns y and, if they are to be kept, the final state and the state entering each chunk (in bf16)."""
+    """Returns y and, if they are to be kept, the final state and the state entering each chunk (in bf16).
+
+    Unless the gate `is_plain`, the first result is not gated, and has a row for every slot.
+    """
     rows, chunks, heads = tables.scalars.shape[:3]
+    rank, gates = layout.rank, is_plain(layout)
 
     def mamba3_forward(
         projection: Ref,
         tables: Tables,
         bounds: Ref,
         angles: Ref,
+        mimo_x: Ref,
         initial: Ref,
         y: Ref,
         final: Ref,
@@ -42,16 +51,17 @@ def forward(
     ) -> None:
         row, head = lax.axis_index("row"), lax.axis_index("head")
         key_s, state_s, x_s, written_s = smem["key_s"], smem["state_s"], smem["x_s"], smem["written_s"]
+        keys, queries = (tiles.vector_set(which, head, layout) for which in (KEY, QUERY))
 
         # A step moves its inputs to registers first, so one buffer each is enough to load the next step's meanwhile.
         def fetch(chunk: Array | int) -> None:
             tiles.fetch(
                 smem["loaded"],
-                (tiles.window(projection, row, chunk, heads + head), smem["raw_x"]),
+                *tiles.window_copies(projection, row, chunk, heads + head, smem["raw_x"], rank),
                 (angles.at[row, chunk, head], smem["angles_s"]),
                 (tables.scalars.at[row, chunk, head], smem["scalars_s"].at[chunk % 2]),
-                (tiles.shared_vectors(tables.vectors, row, chunk, KEY), smem["shared_key"]),
-                (tiles.shared_vectors(tables.vectors, row, chunk, QUERY), smem["shared_query"]),
+                (tiles.shared_vectors(tables.vectors, row, chunk, keys), smem["shared_key"]),
+                (tiles.shared_vectors(tables.vectors, row, chunk, queries), smem["shared_query"]),
             )
 
         def fetch_gate(chunk: Array | int) -> None:
@@ -65,7 +75,8 @@ def forward(
             cos, sin = tiles.cos_sin(tiles.load(smem["angles_s"]))
             key_s[...] = tiles.head_vectors(smem["shared_key"], smem["bias_s"].at[KEY], cos, sin)
             query = tiles.head_vectors(smem["shared_query"], smem["bias_s"].at[QUERY], cos, sin)
-            x_s[...] = x = tiles.load(smem["raw_x"])
+            x = tiles.load(smem["raw_x"])
+            x_s[...] = x = x if rank == 1 else x * tiles.per_rank(smem["mimo_x_s"])
             written_s[...] = x * tiles.per_row(scalars.at[tiles.WRITE], HEAD, bf16)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.commit_smem()
@@ -81,22 +92,30 @@ def forward(
             )
             out *= tiles.per_row(scalars.at[tiles.READ], HEAD)
             out += tiles.load_wide(x_s) * tiles.per_row(scalars.at[tiles.SKIP], HEAD)
-            plgpu.barrier_wait(smem["gate_loaded"])
+            if gates:
+                plgpu.barrier_wait(smem["gate_loaded"])
+            scores *= weights
+            if rank > 1:
+                scores += tiles.cross_scores(scalars, QUERY, rank)
             out, state, gated = tiles.multiply(
-                Sum([((scores * weights).astype(bf16), x_s)], out),
+                Sum([(scores.astype(bf16), x_s)], out),
                 Sum([(tiles.transposed(written_s), key_s)], state),
-                meanwhile=lambda: tiles.silu(tiles.load_wide(smem["raw_z"])),
+                meanwhile=lambda: tiles.silu(tiles.load_wide(smem["raw_z"])) if gates else None,
             )
-            smem["y_s"][...] = (out * gated).astype(bf16)
+            smem["y_s"][...] = (out * gated if gates else out).astype(bf16)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(smem["y_s"], tiles.window(y, row, chunk, head))
-            pl.when(chunk + 1 < chunks)(lambda: fetch_gate(chunk + 1))
+            if gates:
+                pl.when(chunk + 1 < chunks)(lambda: fetch_gate(chunk + 1))
             return state
 
         fetch(0)
-        fetch_gate(0)
+        if gates:
+            fetch_gate(0)
         smem["bias_s"][...] = tables.biases[head].astype(bf16)
+        if rank > 1:
+            smem["mimo_x_s"][...] = mimo_x[head].astype(bf16)
         plgpu.commit_smem()
         state = tiles.zeros(HEAD, STATE) if initial is None else tiles.load_direct(initial.at[row, head])
         state = lax.fori_loop(0, chunks, step, state)
@@ -107,7 +126,7 @@ def forward(
     y, final, entering = plgpu.kernel(
         mamba3_forward,
         out_type=(
-            jax.ShapeDtypeStruct((rows, projection.shape[1], heads * HEAD), bf16),
+            jax.ShapeDtypeStruct((rows, projection.shape[1] if gates else chunks * CHUNK, heads * HEAD), bf16),
             jax.ShapeDtypeStruct((rows, heads, HEAD, STATE), f32) if keep_final else None,
             jax.ShapeDtypeStruct((rows, chunks, heads, HEAD, STATE), bf16) if keep_entering else None,
         ),
@@ -115,15 +134,17 @@ def forward(
         scratch_types={
             **{name: tiles.operand_buffer(CHUNK, STATE) for name in ("shared_key", "shared_query", "key_s", "state_s")},
             **{name: tiles.operand_buffer(CHUNK, HEAD) for name in ("x_s", "written_s")},
-            **{name: tiles.window_buffer() for name in ("raw_x", "raw_z", "y_s")},
+            **{name: tiles.window_buffer() for name in ("raw_x", "y_s")},
+            "raw_z": tiles.window_buffer() if gates else None,
             "angles_s": tiles.angle_buffer(),
-            "scalars_s": plgpu.SMEM((2, len(tiles.SCALARS), CHUNK), f32),
-            "bias_s": plgpu.SMEM((2, STATE), bf16),
-            "loaded": plgpu.Barrier(num_arrivals=5),
-            "gate_loaded": plgpu.Barrier(),
+            "scalars_s": plgpu.SMEM((2, *tables.scalars.shape[3:]), f32),
+            "bias_s": plgpu.SMEM(tables.biases.shape[1:], bf16),
+            "mimo_x_s": plgpu.SMEM((rank, HEAD), bf16) if rank > 1 else None,
+            "loaded": plgpu.Barrier(num_arrivals=4 + rank),
+            "gate_loaded": plgpu.Barrier() if gates else None,
         },
         grid=(rows, heads),
         grid_names=("row", "head"),
         compiler_params=tiles.COMPILER_PARAMS,
-    )(projection, tables, bounds, angles, initial)
+    )(projection, tables, bounds, angles, mimo_x, initial)
     return y, final, entering

@@ -1,6 +1,7 @@
 """The sizes, memory layouts and small in-kernel steps that the four kernels share.
 
-Every kernel works on 64-token tiles held in the register layout of Hopper's `wgmma`, one warpgroup per tile.
+Every kernel works on 64-row tiles held in the register layout of Hopper's `wgmma`, one warpgroup per tile. A row is a
+token. For MIMO it is a slot, one rank of one token (`chunks.for_ranks`), and a chunk has fewer tokens.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,13 +16,18 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.typing import DTypeLike
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from ..operands import ScanLayout
 
 type Ref = Any  # Pallas has no public type that covers both a reference and a view of one.
 
 CHUNK, HEAD, STATE, ANGLES = 64, 64, 128, 32
+WARPS = 4  # In a warpgroup.
 # The rows of the table of per-token scalars. A pair s < t weighs exp2(ELAPSED[t] - SOURCE[s]).
 SCALARS = ELAPSED, SOURCE, READ, WRITE, SKIP, DT = range(6)
+# MIMO adds a row for each side and rank: the factor between a slot on that side and that rank of its own token.
+CROSS = len(SCALARS)
 # The rows of the table of document bounds. Two words of bits say which tokens of the chunk come earlier in a token's
 # document, and two which come later. The last row says whether that document runs in from the chunk before.
 BOUNDS = EARLIER, _, LATER, _, CONTINUES = range(5)
@@ -53,14 +59,28 @@ def window_buffer(*stages: int) -> Any:
     return plgpu.SMEM((*stages, CHUNK, HEAD), bf16, transforms=(plgpu.SwizzleTransform(128),))
 
 
-def window(array: Ref, row: Array, chunk: Array | int, block: Array | int) -> Ref:
+def window(array: Ref, row: Array, chunk: Array | int, block: Array | int, size: int = CHUNK) -> Ref:
     """A chunk of the `block`-th group of 64 columns. In the projection, z's heads come first and then x's."""
-    start = jnp.multiply(chunk, CHUNK)  # Traced, since Pallas refuses a constant slice that overhangs.
-    return array.at[row, pl.ds(start, CHUNK), pl.ds(block * HEAD, HEAD)]
+    start = jnp.multiply(chunk, size)  # Traced, since Pallas refuses a constant slice that overhangs.
+    return array.at[row, pl.ds(start, size), pl.ds(block * HEAD, HEAD)]
+
+
+def window_copies(
+    array: Ref, row: Array, chunk: Array | int, block: Array | int, target: Ref, rank: int
+) -> list[tuple[Ref, Ref]]:
+    """The copies that fill a window buffer with a chunk's tokens, once for each rank."""
+    size = CHUNK // rank
+    source = window(array, row, chunk, block, size)
+    return [(source, target.at[pl.ds(start, size)] if rank > 1 else target) for start in range(0, CHUNK, size)]
+
+
+def vector_set(which: Array | int, head: Array | int, layout: ScanLayout) -> Array | int:
+    """The number of the head's normalised B (`KEY`) or C (`QUERY`), among those of all groups."""
+    return which if layout.groups == 1 else which * layout.groups + head // (layout.heads // layout.groups)
 
 
 def shared_vectors(vectors: Ref, row: Array, chunk: Array | int, which: Array | int) -> Ref:
-    """A chunk of the normalised B (`KEY`) or C (`QUERY`)."""
+    """A chunk of the vectors with that `vector_set`."""
     return vectors.at[row, chunk, :, pl.ds(which * STATE, STATE)]
 
 
@@ -96,9 +116,49 @@ def per_column(ref: Ref) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, (CHUNK, ref.shape[0]), (1,)), TILE)
 
 
+def per_rank(ref: Ref) -> Array:
+    """`per_column`, but if `ref` has a row for each rank, a slot takes that of its own."""
+    return per_column(ref) if len(ref.shape) == 1 else per_warp(ref)
+
+
+def per_warp(ref: Ref) -> Array:
+    """A tile of `ref`'s 2 or 4 rows, each repeated. A warp holds 16 adjacent rows of a tile, so it needs just one.
+
+    Pallas cannot index by the warp. Loading every row and selecting makes the forward kernel half as long again.
+    """
+    rows, columns = ref.shape
+    result = plgpu.ShapeDtypeStruct((CHUNK, columns), ref.dtype, layout=TILE)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+    def load_row(_: Any, table: ir.Value) -> mgpu.FragmentedArray:
+        warp = mgpu.utils.warp_idx(sync=False)
+        row = arith.divui(arith.remui(warp, mgpu.c(WARPS, warp.type)), mgpu.c(WARPS // rows, warp.type))
+        values = mgpu.memref_slice(table, arith.index_castui(ir.IndexType.get(), row))
+        loaded = mgpu.FragmentedArray.load_untiled(values, layout=mgpu.WGMMA_COL_LAYOUT, optimized=False)
+        return loaded.broadcast_in_dim(result.shape, (1,), mgpu.WGMMA_LAYOUT)
+
+    return load_row(ref)
+
+
+def index(axis: int, shape: tuple[int, int]) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=TILE)
+
+
+def own_token(part: Array) -> Array:
+    """Takes a tile's columns of one rank, and zeroes all but that of each row's own token."""
+    size = part.shape[1]
+    return jnp.where(index(0, (CHUNK, size)) & (size - 1) == index(1, (CHUNK, size)), part, 0.0)
+
+
+def cross_scores(scalars: Ref, side: Array | int, rank: int) -> Array:
+    """The weighted scores between the slots of one token, which `pair_weights` leaves at zero."""
+    parts = [own_token(per_row(scalars.at[CROSS + side * rank + r], CHUNK // rank)) for r in range(rank)]
+    return jnp.concatenate(parts, axis=1)
+
+
 def load_mask(bounds: Ref, which: Array | int) -> list[Array]:
     """The `EARLIER` or `LATER` bits, shifted so that `masked` tests them against constants."""
-    lane = plgpu.broadcasted_iota(jnp.int32, (CHUNK, 8), 1, layout=TILE)
+    lane = index(1, (CHUNK, 8))
     return [per_row(bounds.at[which + word], 8) >> lane for word in range(2)]
 
 
@@ -154,8 +214,8 @@ def turn(pairs: Array, cos: Array, sin: Array) -> Array:
 
 
 def head_vectors(shared: Ref, bias: Ref, cos: Array, sin: Array) -> Array:
-    """One head's keys or queries in bf16, from the vectors that all heads share."""
-    vectors = load(shared) + per_column(bias)
+    """One head's keys or queries in bf16, from the vectors that its group shares."""
+    vectors = load(shared) + per_rank(bias)
     return jnp.concatenate([turn(vectors, cos, sin), vectors[:, 2 * ANGLES :]], axis=1)
 
 

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float
 
 from ... import triton_launch
 from .. import chunks
-from ..operands import ScanLayout
+from ..gate import is_plain, lean_gate
+from ..operands import ScanLayout, ScanWeights
 from ..pallas.operands import make_tables
 from ..pallas.tiles import CHUNK
 from ..terms import Terms, rotate
@@ -22,8 +23,8 @@ def obstacle(layout: ScanLayout, dtype: DTypeLike) -> str | None:
     """What stops this backend from reading such a projection on the default device, or None."""
     if missing := triton_launch.triton_obstacle():
         return missing
-    if layout.rank > 1 or layout.groups > 1 or layout.output_norm:
-        return f"takes neither MIMO, groups nor the output norm, and the layout is {layout}"
+    if layout.rank > 1:
+        return f"has no MIMO kernels, so it needs rank 1, not {layout.rank}"
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"needs the projection in bfloat16, not {jnp.dtype(dtype)}"
     if layout.head_size % (parts := _count(layout.head_size, MAX_HEAD_TILE)):
@@ -34,6 +35,7 @@ def obstacle(layout: ScanLayout, dtype: DTypeLike) -> str | None:
 def attend(
     projection: Float[Array, "rows length width"],
     terms: Terms,
+    weights: ScanWeights,
     starts: Bool[Array, "rows length"],
     ssm: Float[Array, "rows heads head_size state"] | None,
     layout: ScanLayout,
@@ -54,6 +56,8 @@ def attend(
         head_tile=max(MIN_HEAD_TILE, 1 << (head_size - 1).bit_length()),
         blocks=_count(layout.state_size, BLOCK),
         turning=max(1, _count(layout.angles, PAIRS)),  # No operand may be empty.
+        groups=layout.groups,
+        gates=is_plain(layout),
     )
     per_head = ("dt", "log_decay", "log_weight", "skip")
     terms = terms._replace(
@@ -67,6 +71,8 @@ def attend(
     initial = _pad(_to_blocks(ssm, layout).reshape(rows, sizes.heads, head_size, -1), sizes.head_tile, axis=2)
     documents = chunks.document_numbers(starts, CHUNK)
     y, final, turns = scan(sizes, projection, make_tables(terms, documents), documents, initial)
+    if not sizes.gates:
+        y = lean_gate(y[:, None, None], projection, weights, layout)
     final = _from_blocks(final[:, :, :head_size], layout).reshape(ssm.shape)
     return y, rotate(final, -turns[:, ::parts, None, : layout.angles])
 

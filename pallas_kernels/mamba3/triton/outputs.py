@@ -41,4 +41,4 @@ def mamba3_outputs(projection, vectors, biases, scalars, documents, angles, ente
     scores *= tiles.pair_weights(scalars, documents, chunk, unit, QUERY)
     x, z = tiles.pin(x), tiles.pin(z)
     out = tl.dot(scores.to(tl.bfloat16), x, out * read + x.to(tl.float32) * skip)
-    tiles.store_window(y, chunk, head, out * tiles.silu(z), S.heads * S.head_size, S)
+    tiles.store_window(y, chunk, head, out * tiles.gate(z, S), S.heads * S.head_size, S)

@@ -21,6 +21,8 @@ class Sizes:
         head_tile: `head_size`, rounded up to a size that a tile can have.
         blocks: Blocks of state channels.
         turning: How many of the blocks, from the first, hold rotated pairs.
+        groups: Sets of B and C.
+        gates: Whether the kernels multiply by silu(z). If not, they give z a gradient of zero.
     """
 
     rows: int
@@ -32,3 +34,5 @@ class Sizes:
     head_tile: int
     blocks: int
     turning: int
+    groups: int
+    gates: bool

@@ -102,9 +102,16 @@ def state_block(states, index, block, S: tl.constexpr):
 
 
 @triton.jit
-def vector_block(vectors, chunk, block, SIDE: tl.constexpr, S: tl.constexpr):
-    corner = vectors + ((chunk * CHUNK * 2 + SIDE) * S.blocks + block) * BLOCK
-    return corner + offsets(CHUNK, BLOCK, 2 * S.blocks * BLOCK)
+def vector_set(head, SIDE: tl.constexpr, S: tl.constexpr):
+    """The number of the head's normalised B or C, among those of all groups."""
+    return SIDE if S.groups == 1 else SIDE * S.groups + head // (S.heads // S.groups)
+
+
+@triton.jit
+def vector_block(vectors, chunk, head, block, SIDE: tl.constexpr, S: tl.constexpr):
+    SETS: tl.constexpr = 2 * S.groups
+    corner = vectors + ((chunk * CHUNK * SETS + vector_set(head, SIDE, S)) * S.blocks + block) * BLOCK
+    return corner + offsets(CHUNK, BLOCK, SETS * S.blocks * BLOCK)
 
 
 @triton.jit
@@ -172,8 +179,8 @@ def sigmoid(z):
 
 
 @triton.jit
-def silu(z):
-    return z.to(tl.float32) * sigmoid(z.to(tl.float32))
+def gate(z, S: tl.constexpr):
+    return z.to(tl.float32) * sigmoid(z.to(tl.float32)) if S.gates else 1.0
 
 
 @triton.jit
@@ -198,8 +205,8 @@ def torque(pairs, d_pairs):
 
 @triton.jit
 def head_vectors(vectors, biases, chunk, head, block, SIDE: tl.constexpr, S: tl.constexpr):
-    """A block of one head's keys or queries before they turn, from the vectors that all heads share."""
-    shared = tl.load(vector_block(vectors, chunk, block, SIDE, S)).to(tl.float32)
+    """A block of one head's keys or queries before they turn, from the vectors that its group shares."""
+    shared = tl.load(vector_block(vectors, chunk, head, block, SIDE, S)).to(tl.float32)
     return shared + tl.load(bias_block(biases, head, block, SIDE, S))[None, :]
 
 
@@ -246,8 +253,8 @@ def state_values(projection, d_y, scalars, chunk, head, SIDE: tl.constexpr, S: t
     if SIDE == KEY:
         values = load_x(projection, chunk, head, S).to(tl.float32) * per_row(scalars, unit, WRITE)
     else:
-        gate = silu(load_z(projection, chunk, head, S))
-        values = load_d_y(d_y, chunk, head, S) * gate * per_row(scalars, unit, READ)
+        factor = gate(load_z(projection, chunk, head, S), S)
+        values = load_d_y(d_y, chunk, head, S) * factor * per_row(scalars, unit, READ)
     return values
 
 

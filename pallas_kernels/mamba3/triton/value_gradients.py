@@ -78,10 +78,13 @@ def mamba3_value_gradients(
     if rest % 2 == QUERY:
         scores, out = tiles.products(vectors, biases, angles, entering, chunk, head, QUERY, S)
         x = tiles.load_x(projection, chunk, head, S)
-        z = tiles.load_z(projection, chunk, head, S).to(tl.float32)
-        sigmoid = tiles.sigmoid(z)
-        d_gate = tiles.load_d_y(d_y, chunk, head, S) * sigmoid
-        d_out, d_gate = d_gate * z, d_gate * (1 + z * (1 - sigmoid))
+        if S.gates:
+            z = tiles.load_z(projection, chunk, head, S).to(tl.float32)
+            sigmoid = tiles.sigmoid(z)
+            d_gate = tiles.load_d_y(d_y, chunk, head, S) * sigmoid
+            d_out, d_gate = d_gate * z, d_gate * (1 + z * (1 - sigmoid))
+        else:
+            d_out, d_gate = tiles.load_d_y(d_y, chunk, head, S), tl.zeros(x.shape, tl.float32)
         read, skip = tiles.per_row(scalars, unit, READ), tiles.per_row(scalars, unit, SKIP)
         weights = tiles.pair_weights(scalars, documents, chunk, unit, QUERY)
         x, d_out, d_gate = tiles.pin(x), tiles.pin(d_out), tiles.pin(d_gate)
@@ -96,7 +99,7 @@ def mamba3_value_gradients(
     else:
         scores, d_x = tiles.products(vectors, biases, angles, d_leaving, chunk, head, KEY, S)
         x = tiles.load_x(projection, chunk, head, S)
-        d_out = tiles.load_d_y(d_y, chunk, head, S) * tiles.silu(tiles.load_z(projection, chunk, head, S))
+        d_out = tiles.load_d_y(d_y, chunk, head, S) * tiles.gate(tiles.load_z(projection, chunk, head, S), S)
         write, skip = tiles.per_row(scalars, unit, WRITE), tiles.per_row(scalars, unit, SKIP)
         weighted = (scores * tiles.pair_weights(scalars, documents, chunk, unit, KEY)).to(tl.bfloat16)
         d_skip = tl.sum(d_out * x.to(tl.float32), 1)

@@ -1,7 +1,7 @@
 """The gradients of B, C, their biases and the angle steps, for all chunks and blocks of channels in parallel.
 
-A program takes the keys' or the queries' side, and loops over the heads. So what they share is summed in registers, in
-a fixed order.
+A program takes the keys' or the queries' side, and loops over the heads of one group. So what they share is summed in
+registers, in a fixed order.
 
 A token's angle step turns the pairs that it lies between: those from the entering state or an earlier key, to the
 leaving state or a query that is not earlier. Summing the torques on all queries from the token on also takes in pairs
@@ -35,12 +35,12 @@ def vector_gradients(
     """Returns the gradients of the tables' vectors, biases and speed, and of the `DT` row of their scalars."""
     d_vectors, d_biases, d_speed, d_dt = tiles.launch(
         mamba3_vector_gradients,
-        sizes.rows * sizes.chunks * sizes.blocks * 2,
+        sizes.rows * sizes.chunks * sizes.groups * sizes.blocks * 2,
         read=(projection, d_y, *tables, documents, angles, entering, d_leaving, d_scores, spanning),
         write=[
             (tables.vectors.shape, jnp.bfloat16),
             ((sizes.rows, sizes.chunks, *tables.biases.shape), jnp.float32),
-            ((sizes.rows, sizes.chunks, 2, *tables.speed.shape[2:]), jnp.float32),
+            ((sizes.rows, sizes.chunks, 2 * sizes.groups, *tables.speed.shape[2:]), jnp.float32),
             ((sizes.rows, sizes.chunks, sizes.heads, 2 * sizes.turning, CHUNK.value), jnp.float32),
         ],
         S=sizes,
@@ -68,17 +68,19 @@ def mamba3_vector_gradients(
     d_dt,
     S: tl.constexpr,
 ):
-    chunk, rest = tiles.program(S.blocks * 2)
-    block = rest // 2
+    chunk, rest = tiles.program(S.groups * S.blocks * 2)
+    block, first = rest // 2, 0
+    if S.groups > 1:
+        block, first = block % S.blocks, block // S.blocks * (S.heads // S.groups)
     for SIDE in tl.static_range(2):
         if rest % 2 == SIDE:
             sources = projection, d_y, vectors, biases, scalars, entering if SIDE == QUERY else d_leaving, d_scores
             if block < S.turning:
                 angle_arrays = speed, documents, angles, spanning, d_speed, d_dt
-                d_shared = _turning_block(sources, angle_arrays, d_biases, chunk, block, SIDE, S)
+                d_shared = _turning_block(sources, angle_arrays, d_biases, chunk, first, block, SIDE, S)
             else:
-                d_shared = _still_block(sources, d_biases, chunk, block, SIDE, S)
-            tl.store(tiles.vector_block(d_vectors, chunk, block, SIDE, S), d_shared.to(tl.bfloat16))
+                d_shared = _still_block(sources, d_biases, chunk, first, block, SIDE, S)
+            tl.store(tiles.vector_block(d_vectors, chunk, first, block, SIDE, S), d_shared.to(tl.bfloat16))
 
 
 @triton.jit
@@ -99,9 +101,9 @@ def _within_chunk(d_products, other, SIDE: tl.constexpr):
 
 
 @triton.jit
-def _still_block(sources, d_biases, chunk, block, SIDE: tl.constexpr, S: tl.constexpr):
+def _still_block(sources, d_biases, chunk, first, block, SIDE: tl.constexpr, S: tl.constexpr):
     d_shared = tl.zeros((CHUNK, BLOCK), tl.float32)
-    for head in range(S.heads):
+    for head in range(first, first + S.heads // S.groups):
         values, state, d_products, other = _factors(sources, chunk, head, block, SIDE, S)
         d_own = tl.dot(tiles.pin(values), tiles.pin(state), _within_chunk(d_products, other, SIDE))
         d_shared += d_own
@@ -110,7 +112,7 @@ def _still_block(sources, d_biases, chunk, block, SIDE: tl.constexpr, S: tl.cons
 
 
 @triton.jit
-def _turning_block(sources, angle_arrays, d_biases, chunk, block, SIDE: tl.constexpr, S: tl.constexpr):
+def _turning_block(sources, angle_arrays, d_biases, chunk, first, block, SIDE: tl.constexpr, S: tl.constexpr):
     vectors, biases, scalars = sources[2], sources[3], sources[4]
     speed, documents, angles, spanning, d_speed, d_dt = angle_arrays
     token = tl.arange(0, CHUNK)
@@ -119,7 +121,7 @@ def _turning_block(sources, angle_arrays, d_biases, chunk, block, SIDE: tl.const
     earlier, onwards = tl.where(earlier, 1.0, 0.0).to(tl.bfloat16), tl.where(onwards, 1.0, 0.0).to(tl.bfloat16)
     d_shared = tl.zeros((CHUNK, BLOCK), tl.float32)
     d_speeds = tl.zeros((CHUNK, PAIRS), tl.float32)
-    for head in range(S.heads):
+    for head in range(first, first + S.heads // S.groups):
         unit = chunk * S.heads + head
         values, state, d_products, other = _factors(sources, chunk, head, block, SIDE, S)
         own = tiles.head_vectors(vectors, biases, chunk, head, block, SIDE, S)
@@ -144,5 +146,7 @@ def _turning_block(sources, angle_arrays, d_biases, chunk, block, SIDE: tl.const
         d_speeds += d_step * tiles.per_row(scalars, unit, DT)
         d_step *= tl.load(tiles.angle_block(speed, chunk, block, S))
         tl.store(d_dt + ((unit * 2 + SIDE) * S.turning + block) * CHUNK + token, tl.sum(d_step, 1) * TAU)
-    tl.store(tiles.angle_block(d_speed, chunk * 2 + SIDE, block, S), d_speeds * TAU)
+    tl.store(
+        tiles.angle_block(d_speed, chunk * (2 * S.groups) + tiles.vector_set(first, SIDE, S), block, S), d_speeds * TAU
+    )
     return d_shared
