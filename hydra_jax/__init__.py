@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
-from hydra_jax.config import Backend, Config, ModelConfig, OptimizerConfig, Precision, preset
+from hydra_jax.config import Backend, Config, ExportFormat, ModelConfig, OptimizerConfig, Precision, preset
 from hydra_jax.errors import HydraError
 from hydra_jax.htm_config import HtmConfig
 from hydra_jax.model_config import Decay
@@ -29,8 +29,6 @@ __all__ = [
     "preset",
     "train",
 ]
-
-ExportFormat = Literal["safetensors", "nf12", "mamba"]
 
 # JAX takes seconds to import, so it waits for the first call: `--help` and a mistyped flag answer at once.
 

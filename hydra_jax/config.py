@@ -16,6 +16,7 @@ from hydra_jax.mesh.request import Request
 from hydra_jax.model_config import ModelConfig as ModelConfig
 
 Backend = Literal["auto", "pallas", "triton", "xla"]
+ExportFormat = Literal["safetensors", "nf12", "mamba"]
 Precision = Literal["bfloat16", "float32"]
 Preset = Literal["tiny", "base", "440m", "880m", "1.5b"]
 Remat = Literal["none", "mlp", "block"]

@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 from typing import get_args
 
-from hydra_jax import ExportFormat
-from hydra_jax.config import Precision
+from hydra_jax.config import ExportFormat, Precision
 from hydra_jax.data import Tokenizer
 from hydra_jax.data.files import expand
 from hydra_jax.errors import HydraError

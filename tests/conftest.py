@@ -57,6 +57,9 @@ def never_the_real_hub(monkeypatch):
 def hub(monkeypatch, tmp_path, never_the_real_hub):
     with StandIn() as stand_in:
         monkeypatch.setattr(constants, "ENDPOINT", stand_in.endpoint)
+        # The client builds this from HF_ENDPOINT when it is imported.
+        template = stand_in.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)

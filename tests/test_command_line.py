@@ -51,7 +51,7 @@ def test_flags_change_the_presets_defaults(finished_run, monkeypatch, capsys, ar
     ("arguments", "message"),
     [
         ("trian", "no command 'trian'"),
-        ("--preset huge", "choose from base, tiny"),
+        ("--preset huge", "choose from tiny, base, 440m, 880m, 1.5b"),
         ("--steps 0", "--steps must be above zero"),
         ("--seconds nan", "--seconds must be above zero"),
         ("--steps 1 --tokens 5", "give only one"),

@@ -13,6 +13,7 @@ import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.data import Batches, OutageError, open_corpus
 from hydra_jax.htm import Retina
+from hydra_jax.inference import loading
 from hydra_jax.mesh.hosts import Hosts
 from hydra_jax.mesh.sharding import ONE_DEVICE
 from hydra_jax.model.language_model import weights_of
@@ -185,3 +186,23 @@ def test_a_folder_of_other_files_is_not_overwritten(micro_corpus, tmp_path, name
 )
 def test_the_default_folder_is_named_for_the_preset_and_the_data(data, folder):
     assert run_folder.path_of(hydra_jax.preset("tiny", data=data)) == Path("runs", folder)
+
+
+def test_an_import_starts_a_run_and_gains_the_memory(finished_run, tmp_path, monkeypatch):
+    source, tiny = finished_run[0], hydra_jax.preset("tiny")
+    official = hydra_jax.export(source.out, tmp_path / "official", "mamba", no_htm=True)
+    for name in ("tokenizer.json", "checksums.json"):
+        (official / name).replace(tmp_path / name)
+    imported = hydra_jax.import_checkpoint(official, tmp_path / "imported")
+    config = dataclasses.replace(source, out=tmp_path / "run", init_from=imported, model=tiny.model, steps=1)
+    with pytest.raises(HydraError, match=r"has no tokenizer.*--tokenizer"):
+        hydra_jax.train(config)
+
+    config = dataclasses.replace(config, tokenizer=tmp_path / "tokenizer.json")
+    monkeypatch.setattr(loop, "schedule", lambda options, step, steps: 0.0)
+    hydra_jax.train(config)
+    weights = loading.read(tmp_path / "run").weights
+    assert weights.pop("readout")
+    jax.tree.map(np.testing.assert_array_equal, weights, loading.read(imported).weights)
+    shutil.rmtree(imported)
+    assert hydra_jax.train(config).steps == 1

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import hydra_jax
 from hydra_jax.cli.parsing import parse
-from hydra_jax.config import Precision
-from hydra_jax.model_config import Decay
+from hydra_jax.config import ExportFormat, Precision
+from hydra_jax.model_config import ExportFormat, Decay
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class _Export(_Output):
 
     checkpoint: str
     """A run, one of its checkpoints/<step>, an import or an export."""
-    format: hydra_jax.ExportFormat = "safetensors"
+    format: ExportFormat = "safetensors"
     """nf12 holds the same bfloat16 matrices as safetensors, in 12 bits a value. mamba is for the mamba_ssm package."""
     dtype: Precision | None = None
     """Precision of the matrices. By default bfloat16, and float32 for mamba."""

@@ -5,12 +5,10 @@ goes back to a hidden name to be deleted. So a crash never leaves a part of one 
 """
 
 import errno
-import hashlib
 import itertools
 import json
 import logging
 import math
-import os
 import shutil
 import time
 from collections.abc import Collection
@@ -19,11 +17,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hydra_jax.errors import HydraError
+from hydra_jax.formats.sealed_folder import CHECKSUMS, checksum, sync
 from hydra_jax.training.run_folder import CHECKPOINTS, check_format, read_record
 
 log = logging.getLogger(__name__)
 
-CHECKSUMS = "checksums.json"
 TALLY = "tally.json"
 PARTIAL = ".partial-"
 
@@ -111,15 +109,15 @@ def seal(partial: Path, tally: Tally) -> None:
     (partial / TALLY).write_text(json.dumps(tally._asdict()))
     names = sorted(str(path.relative_to(partial)) for path in partial.rglob("*") if path.is_file())
     with ThreadPoolExecutor(4) as pool:
-        checksums = dict(zip(names, pool.map(_checksum, (partial / name for name in names)), strict=True))
+        checksums = dict(zip(names, pool.map(checksum, (partial / name for name in names)), strict=True))
         (partial / CHECKSUMS).write_text(json.dumps(checksums, indent=0))
-        list(pool.map(_sync, [*partial.rglob("*"), partial]))
+        list(pool.map(sync, [*partial.rglob("*"), partial]))
 
 
 def publish(partial: Path, folder: Path, step: int, keep: int) -> None:
     """Gives a sealed checkpoint its name, and only then deletes all but the `keep` newest and the best."""
     partial.rename(path_of(folder, step))
-    _sync(folder / CHECKPOINTS)
+    sync(folder / CHECKPOINTS)
     for old in set(steps_in(folder)[:-keep]) - {best_step(folder)}:
         path_of(folder, old).rename(partial_path(folder, old))
     clear_partials(folder)
@@ -144,7 +142,7 @@ def _fault(path: Path, unneeded: Collection[str]) -> str | None:
         stored = dict(json.loads((path / name).read_bytes()))
         names = [name for name in stored if name.partition("/")[0] not in unneeded]
         with ThreadPoolExecutor(8) as pool:
-            found = pool.map(_checksum, (path / name for name in names))
+            found = pool.map(checksum, (path / name for name in names))
             for name in names:
                 if next(found) != stored[name]:
                     return f"{path} is damaged ({name} has changed)"
@@ -155,19 +153,3 @@ def _fault(path: Path, unneeded: Collection[str]) -> str | None:
             raise  # A lack of permission, say, is no reason to give up a checkpoint.
         return f"{path} is damaged ({name}: {error.strerror})"
     return None
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)

@@ -38,9 +38,6 @@ def model_hub(hub, tmp_path, monkeypatch):
             super()._reply(status, body, headers, fault)
 
     hub.RequestHandlerClass = Handler
-    # The client builds this from HF_ENDPOINT when it is imported.
-    template = hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub cache"))
     monkeypatch.chdir(tmp_path)
     return hub
