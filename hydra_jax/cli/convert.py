@@ -6,7 +6,7 @@ from pathlib import Path
 import hydra_jax
 from hydra_jax.cli.parsing import parse
 from hydra_jax.config import ExportFormat, Precision
-from hydra_jax.model_config import ExportFormat, Decay
+from hydra_jax.model_config import Decay
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -104,7 +104,8 @@ def _memory(config: Config, placement: Placement, rows: int, passes: int) -> dic
     memory = {
         "weights": _bytes(state.weights),
         "optimizer": _bytes(state.optimizer),
-        "summed gradients": _bytes(state.weights) if passes > 1 else 0,
+        # Otherwise they take the place of the activations, as those are freed.
+        "gradients": _bytes(state.weights) if passes > 1 or config.remat == "block" else 0,
         "activations": _bytes([leaf for leaf in saved if (leaf.shape, leaf.dtype) not in is_weight]),
         "loss": 2 * logits + 2 * _bytes(whole["embedding"]),
     }
