@@ -10,8 +10,6 @@ from hydra_jax.errors import HydraError
 from hydra_jax.inference.scoring import score
 from hydra_jax.model import LanguageModel
 
-LOSS_CHUNK = 2048
-
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:

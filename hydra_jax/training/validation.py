@@ -13,11 +13,13 @@ from hydra_jax.config import Config
 from hydra_jax.data import Tokenizer, validation_batches
 from hydra_jax.errors import HydraError
 from hydra_jax.htm.branch import Codes
-from hydra_jax.inference.evaluation import LOSS_CHUNK, Evaluation, perplexity
+from hydra_jax.inference.evaluation import Evaluation, perplexity
 from hydra_jax.mesh import sharding
 from hydra_jax.mesh.sharding import ONE_DEVICE, ROWS, WHOLE, Placement
 from hydra_jax.model import LanguageModel, Weights
 from hydra_jax.model.language_model import assemble, outline
+
+LOSS_CHUNK = 2048
 
 
 def validate(
