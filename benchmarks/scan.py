@@ -1,13 +1,17 @@
 """Times the Mamba-3 scan on a GPU, beside the official kernels and on the same inputs.
 
-    python benchmarks/scan.py --official mamba_ssm-2.3.2.post1
+    python benchmarks/scan.py --official mamba_ssm-2.3.2.post1 --packed
+    python benchmarks/scan.py --rank 4
 
 Our times cover the whole op, from the raw projection to its gradient. The official kernels get their operands ready
 made, so the B and C norms, the activations and the copies out of the projection cost them nothing here. Nor does
-Python: their time is the lesser of the elapsed time and the sum of their kernels' times.
+Python: their time is the lesser of the elapsed time and the sum of their kernels' times. For packed
+documents they get the rows joined into one, in their variable-length mode. MIMO is timed beside our XLA backend and our
+SISO kernels instead, since the official MIMO kernels need TileLang.
 """
 
 import argparse
+import functools
 import os
 import sys
 from pathlib import Path
@@ -23,6 +27,7 @@ from timing import milliseconds, print_kernels
 from pallas_kernels.mamba3 import ScanLayout, ScanWeights, mamba3_scan
 
 MIB = 2**20
+DOCUMENT_TOKENS = 400
 
 
 def parse_arguments():
@@ -31,19 +36,23 @@ def parse_arguments():
     parser.add_argument("--autotune", action="store_true", help="tune the official kernels here, which takes minutes")
     parser.add_argument("--backends", nargs="+", default=["pallas"], choices=["pallas", "triton", "xla"])
     parser.add_argument("--shapes", nargs="+", default=["16x2048x24", "2x16384x32"], metavar="ROWSxLENGTHxHEADS")
+    parser.add_argument("--packed", action="store_true", help=f"also pack documents of about {DOCUMENT_TOKENS} tokens")
+    parser.add_argument("--rank", type=int, default=1, choices=[1, 2, 4], help="above 1, also time MIMO of this rank")
     parser.add_argument("--kernels", type=int, default=0, metavar="N", help="also print our N costliest kernels")
     return parser.parse_args()
 
 
-def make_inputs(rows, length, layout):
+def make_inputs(rows, length, layout, packed=False):
     random = np.random.default_rng(0)
-    heads, size = layout.heads, layout.state_size
-    means = {"dt_bias": -3, "D": 1, "B_bias": 1, "C_bias": 1, "B_norm": 1, "C_norm": 1}
-    shapes = [heads, heads, (heads, size), (heads, size), size, size]
-    weights = [np.float32(random.normal(mean, 0.1, shape)) for mean, shape in zip(means.values(), shapes, strict=True)]
+    weights = {
+        name: np.float32(random.normal(-3 if name == "dt_bias" else 1, 0.1, shape))
+        for name, shape in layout.weight_shapes.items()
+    }
+    starts = packed & (np.random.default_rng(1).random((rows, length)) < 1 / DOCUMENT_TOKENS)
+    starts[:, 0] = packed
     projection = jax.random.normal(jax.random.key(0), (rows, length, layout.width), jnp.bfloat16)
-    d_y = jax.random.normal(jax.random.key(1), (rows, length, heads * layout.head_size), jnp.bfloat16)
-    return jax.device_put((projection, ScanWeights(*weights), np.zeros((rows, length), bool), d_y))
+    d_y = jax.random.normal(jax.random.key(1), (rows, length, layout.heads * layout.head_size), jnp.bfloat16)
+    return jax.device_put((projection, ScanWeights(**weights), starts, d_y))
 
 
 def time_ours(backend, layout, inputs, kernels):
@@ -59,7 +68,8 @@ def time_ours(backend, layout, inputs, kernels):
 
     compiled = jax.jit(both).lower(*inputs).compile()
     memory = compiled.memory_analysis()
-    times = milliseconds(lambda: forward(*inputs[:3])), milliseconds(lambda: compiled(*inputs))
+    timed = functools.partial(milliseconds, launches=5) if backend == "xla" else milliseconds
+    times = timed(lambda: forward(*inputs[:3])), timed(lambda: compiled(*inputs))
     if kernels:
         print_kernels(lambda: compiled(*inputs), kernels)
     return np.asarray(forward(*inputs[:3]), np.float32), *times, memory.temp_size_in_bytes + memory.output_size_in_bytes
@@ -70,6 +80,11 @@ def time_official(scan, layout, inputs):
     import torch
 
     projection, weights, _, d_y = jax.tree.map(torch.from_dlpack, jax.block_until_ready(inputs))
+    starts = np.asarray(inputs[2])
+    if starts.any():
+        projection = projection.flatten(0, 1)[None]
+        bounds = torch.tensor([*np.flatnonzero(starts).tolist(), starts.size], dtype=torch.int32, device=d_y.device)
+        scan = functools.partial(scan, cu_seqlens=bounds)
     operands = official.operands(projection, weights, layout)
 
     detached = {name: operand.detach() for name, operand in operands.items()}  # So that it saves nothing for backward.
@@ -89,13 +104,45 @@ def time_official(scan, layout, inputs):
     before = torch.cuda.memory_allocated()
     both()
     memory = torch.cuda.max_memory_allocated() - before
-    return forward().flatten(2).float().cpu().numpy(), *times, memory
+    return forward().reshape(d_y.shape).float().cpu().numpy(), *times, memory
+
+
+def print_rows(label, results):
+    """Each row is compared with the first."""
+    first_y, first_forward, first_both, _ = next(iter(results.values()))
+    for name, (y, forward, both, memory) in results.items():
+        print(
+            f"| {label} | {name} | {forward:.3f} ms ({first_forward / forward:.2f}x) "
+            f"| {both:.3f} ms ({first_both / both:.2f}x) | {memory / MIB:,.0f} MiB "
+            f"| {np.linalg.norm(y - first_y) / np.linalg.norm(first_y):.1e} |",
+            flush=True,
+        )
+
+
+def compare(arguments, official_scan, rows, length, heads, packed):
+    """Prints the rows for one shape. Returns what MIMO costs over SISO, in words, if both were timed."""
+    label, layout = f"{rows} x {length} x {heads}" + ", packed" * packed, ScanLayout(heads)
+    inputs = make_inputs(rows, length, layout, packed)
+    siso = {"official": time_official(official_scan, layout, inputs)} if official_scan else {}
+    siso |= {backend: time_ours(backend, layout, inputs, arguments.kernels) for backend in arguments.backends}
+    print_rows(label, siso)
+    if arguments.rank == 1:
+        return None
+    label, layout = f"{label}, rank {arguments.rank}", ScanLayout(heads, rank=arguments.rank)
+    inputs = make_inputs(rows, length, layout, packed)
+    mimo = {backend: time_ours(backend, layout, inputs, arguments.kernels) for backend in ("xla", "pallas")}
+    print_rows(label, mimo)
+    if "pallas" not in siso:
+        return None
+    forward, both = np.divide(mimo["pallas"][1:3], siso["pallas"][1:3])
+    return f"{label}: pallas takes {forward:.2f}x SISO's time forward, and {both:.2f}x with backward"
 
 
 def main():
     arguments = parse_arguments()
     if jax.default_backend() != "gpu":
         sys.exit("this benchmark needs an NVIDIA GPU, and JAX finds none")
+    official_scan = None
     if arguments.official:
         import official
 
@@ -103,20 +150,12 @@ def main():
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}\n")
     print("| Rows x length x heads | Kernels | Forward | With backward | Extra memory | y differs by |")
     print("|---|---|--:|--:|--:|--:|")
-    for shape in arguments.shapes:
-        rows, length, heads = map(int, shape.split("x"))
-        layout = ScanLayout(heads)
-        inputs = make_inputs(rows, length, layout)
-        results = {"official": time_official(official_scan, layout, inputs)} if arguments.official else {}
-        results |= {backend: time_ours(backend, layout, inputs, arguments.kernels) for backend in arguments.backends}
-        first_y, first_forward, first_both, _ = next(iter(results.values()))
-        for name, (y, forward, both, memory) in results.items():
-            print(
-                f"| {rows} x {length} x {heads} | {name} | {forward:.3f} ms ({first_forward / forward:.2f}x) "
-                f"| {both:.3f} ms ({first_both / both:.2f}x) | {memory / MIB:,.0f} MiB "
-                f"| {np.linalg.norm(y - first_y) / np.linalg.norm(first_y):.1e} |",
-                flush=True,
-            )
+    costs = [
+        compare(arguments, official_scan, *map(int, shape.split("x")), packed)
+        for shape in arguments.shapes
+        for packed in ([False, True] if arguments.packed else [False])
+    ]
+    print("", *filter(None, costs), sep="\n")
 
 
 if __name__ == "__main__":

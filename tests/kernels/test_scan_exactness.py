@@ -90,12 +90,12 @@ def test_launches_repeat_bit_for_bit(backend, rank):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("backend", "rank", "rows"), [("pallas", 1, 352), ("triton", 1, 352), ("pallas", 4, 256)])
+@pytest.mark.parametrize(("backend", "rank", "rows"), [("pallas", 1, 352), ("triton", 1, 352), ("pallas", 4, 176)])
 def test_offsets_past_two_to_the_31(backend, rank, rows):
-    """Equal rows give equal results, when the projection and the saved states each have over 2**31 elements."""
+    """Equal rows give equal results, when the saved states and SISO's projection or MIMO's outputs pass 2**31."""
     layout = ScanLayout(24, rank=rank)
     (row, weights, _), starts = Case(layout, 1, 2048, starts=(700,)).inputs(jnp.bfloat16)
-    assert rows * row.size > 2**31
+    assert rows * max(row.size, 2048 * rank * 24 * 64) > 2**31
 
     @jax.jit
     def ends(row):
