@@ -1,5 +1,6 @@
 """The attention mixer: rotary positions, a sliding window within each document, and a cache of fixed size."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -89,7 +90,7 @@ class Attention(nnx.Module):
         """One token per row. It writes one slot of the cache, and moves nothing else."""
         positions = jnp.where(starts, 0, cache.seen)
         query, key, value = self._project(x[:, None], positions[:, None])
-        write = jax.vmap(lambda ring, new, slot: jax.lax.dynamic_update_slice_in_dim(ring, new, slot, 0))
+        write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0))
         slots = positions % self.window
         cache = Cache(write(cache.keys, key, slots), write(cache.values, value, slots), positions + 1)
         filled = jnp.arange(self.window)[None, None] <= positions[:, None, None]
@@ -115,4 +116,5 @@ def _rotate(x: Heads, positions: Int[Array, "rows length"]) -> Heads:
 def _roll(ring: Array, shifts: Int[Array, " rows"]) -> Array:
     """Moves each row's slots up by its own shift."""
     window = ring.shape[1]
-    return jax.vmap(lambda row, shift: row[(jnp.arange(window) - shift) % window])(ring, shifts)
+    rolled: Array = jax.vmap(lambda row, shift: row[(jnp.arange(window) - shift) % window])(ring, shifts)
+    return rolled
