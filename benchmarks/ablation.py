@@ -65,7 +65,7 @@ def read_runs(path, settings):
     try:
         stored = json.loads(path.read_bytes())
         if stored["format"] != FORMAT:
-            raise HydraError(f"{path} has format {stored['format']}, and this reads {FORMAT}: choose another --out")
+            raise HydraError(f"{path} has format {stored['format']!r}, and this reads {FORMAT}: choose another --out")
         if changed := [name for name, value in settings.items() if stored["settings"][name] != value]:
             raise HydraError(f"{path} was made with other {' and '.join(changed)}: choose another --out")
         return list(stored["runs"])
