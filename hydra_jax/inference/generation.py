@@ -61,7 +61,7 @@ def generate(
 def narrowed(model: LanguageModel) -> LanguageModel:
     """The model with its matrices in the dtype that it computes in, which it would otherwise convert at every token."""
 
-    def narrow(path: jax.tree_util.KeyPath, weight: Array) -> Array:
+    def narrow(path: Sequence[object], weight: Array) -> Array:
         is_matrix = {"kernel", "embedding", "head"} & {getattr(key, "name", None) for key in path}
         return weight.astype(model.dtype) if is_matrix else weight
 

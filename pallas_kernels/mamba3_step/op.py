@@ -75,4 +75,5 @@ def mamba3_step(
         from . import triton
 
         return triton.step(projection, weights, layout, state, starts)
-    return (pallas if name == "pallas" else xla).step(projection, weights, layout, state, starts)
+    step = pallas.step if name == "pallas" else xla.step
+    return step(projection, weights, layout, state, starts)

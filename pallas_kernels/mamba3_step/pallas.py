@@ -58,7 +58,7 @@ def step(
     starts: Bool[Array, " rows"],
 ) -> tuple[Float[Array, "rows inner"], ScanState]:
     rows, heads = len(projection), layout.heads
-    refs = ScanState(*map(jax.new_ref, state))
+    refs: list[Ref] = [jax.new_ref(part) for part in state]
 
     def mamba3_step(projection: Ref, weights: ScanWeights, starts: Ref, y: Ref, **smem: Ref) -> None:
         row, head = lax.div(lax.axis_index("unit"), heads), lax.rem(lax.axis_index("unit"), heads)

@@ -1,5 +1,8 @@
 """The step as one Triton kernel. A block holds one head's state of one row in its registers."""
 
+# Triton grows a tuple in an unrolled loop, which mypy takes for a change of type.
+# mypy: disable-error-code="assignment"
+
 import math
 
 import jax
