@@ -26,7 +26,6 @@ def gate(
     """Normalises each rank's output, gates it with z and sums over the ranks, in float32."""
     rows, length, _ = projection.shape
     *_, size, inner = out.shape
-
     out = out.astype(jnp.float32)
     z = chunks.split(projection[..., layout.columns["z"]], size)[:, :, None].astype(jnp.float32)
     if weights.out_norm is not None:
@@ -39,7 +38,4 @@ def gate(
     return y.reshape(rows, -1, inner)[:, :length].astype(projection.dtype)
 
 
-def lean_gate(out: Array, projection: Array, weights: ScanWeights, layout: ScanLayout) -> Array:
-    """`gate`, keeping nothing but its operands for the backward pass."""
-    y: Array = jax.checkpoint(gate, static_argnums=(3,))(out, projection, weights, layout)
-    return y
+lean_gate = jax.checkpoint(gate, static_argnums=(3,))  # Keeps nothing but its operands for the backward pass.

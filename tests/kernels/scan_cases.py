@@ -96,9 +96,9 @@ def on_cpu(backend):
 
 
 @functools.cache
-def compiled(function):
-    """`jit`, with two static arguments. On a CPU it skips LLVM's optimisations, which cost more than they save."""
-    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+def compiled(function, long=False):
+    """`jit`, with two static arguments. On a CPU, LLVM's optimisations pay only if the run is `long`."""
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" and not long else None
     return jax.jit(function, static_argnums=(0, 1), compiler_options=options)
 
 
@@ -124,9 +124,9 @@ def values_and_gradients(scan, layout, starts, operands):
 def evaluate(scan, case, dtype):
     """Every output and every gradient of `scan` by name, in float64."""
     operands, starts = case.inputs(dtype)
-    results, (d_projection, d_weights, d_state) = jax.device_get(
-        compiled(values_and_gradients)(scan, case.layout, starts, operands)
-    )
+    long = scan is reference_in_pieces and case.length > 1000
+    run = compiled(values_and_gradients, long=True) if long else compiled(values_and_gradients)
+    results, (d_projection, d_weights, d_state) = jax.device_get(run(scan, case.layout, starts, operands))
     results |= {f"grad {name}": d_projection[..., span] for name, span in case.layout.columns.items()}
     results["grad spare columns"] = d_projection[..., case.layout.columns["angle"].stop :]
     results |= {f"grad {name}": getattr(d_weights, name) for name in case.layout.weight_shapes}

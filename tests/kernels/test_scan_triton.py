@@ -69,9 +69,8 @@ def test_the_kernels_compile_and_fit(capability, shared_kib, layout):
     [
         *(dataclasses.replace(SMALL, regime=regime) for regime in REGIMES),
         # A head in two padded parts, and blocks that turn wholly, partly and not at all.
-        Case(ScanLayout(3, head_size=80, state_size=150, angles=40), 1, 65, "no_decay", states=True),
+        Case(ScanLayout(2, 80, 150, 40, groups=2, output_norm=True), 1, 65, "no_decay", states=True),
         Case(ScanLayout(3, head_size=32, state_size=16, angles=0), 2, 1),
-        Case(ScanLayout(4, 16, 80, 8, groups=2, decay="softplus", output_norm=True), 1, 65, starts=(9,), states=True),
     ],
     ids=str,
 )

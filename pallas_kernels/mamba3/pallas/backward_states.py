@@ -93,7 +93,7 @@ def state_gradients(
         # 70 KiB, so that three blocks share a multiprocessor.
         scratch_types={
             **{name: tiles.operand_buffer(CHUNK, STATE) for name in ("shared_query", "query_s", "d_state_s")},
-            "raw_z": tiles.window_buffer() if gates else None,
+            "raw_z": tiles.only_if(gates, tiles.window_buffer()),
             "raw_d_y": tiles.window_buffer(),
             "angles_s": tiles.angle_buffer(),
             "read_s": plgpu.SMEM((CHUNK,), f32),

@@ -50,6 +50,11 @@ def operand_buffer(*shape: int, dtype: DTypeLike = bf16, swizzle: int = 128) -> 
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
 
 
+def only_if(needed: bool, scratch: Any) -> Any:
+    """The scratch, or None, which a kernel is given in its place."""
+    return scratch if needed else None
+
+
 def angle_buffer() -> Any:
     return operand_buffer(CHUNK, ANGLES, dtype=f16, swizzle=64)
 
@@ -130,7 +135,7 @@ def per_warp(ref: Ref) -> Array:
     result = plgpu.ShapeDtypeStruct((CHUNK, columns), ref.dtype, layout=TILE)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
-    def load_row(_: Any, table: ir.Value) -> mgpu.FragmentedArray:
+    def load_row(_: Any, table: Any) -> mgpu.FragmentedArray:
         warp = mgpu.utils.warp_idx(sync=False)
         row = arith.divui(arith.remui(warp, mgpu.c(WARPS, warp.type)), mgpu.c(WARPS // rows, warp.type))
         values = mgpu.memref_slice(table, arith.index_castui(ir.IndexType.get(), row))
@@ -183,7 +188,7 @@ def pair_weights(scalars: Ref, mask: list[Array], *, transposed: Array | bool = 
 def widen(tile: Array) -> Array:
     """bfloat16 to float32, in two instructions a pair where `astype` takes three."""
 
-    @plgpu.inline_mgpu(arg_types=(TILE,), return_type=plgpu.ShapeDtypeStruct(tile.shape, f32, layout=TILE))
+    @plgpu.inline_mgpu(arg_types=(TILE,), return_type=plgpu.ShapeDtypeStruct(tile.shape, np.dtype(f32), layout=TILE))
     def unpack(_: Any, packed: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         word, pair = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), ir.F32Type.get())
         registers = np.empty_like(packed.registers)
