@@ -1,9 +1,10 @@
 """One host of a run, for test_meshes.py: `mesh_host.py STARTS FLAGS...` runs the command line once for each start.
 
-A start is JSON with more `flags`, and may name the step of a `signal` or of a data `outage`, or a file for the
-compiled `program`. The exit statuses go to stdout's last line.
+A start is JSON with more `flags`, and may name the step of a `signal` or of a data `outage`, a file for the
+compiled `program`, or a `folder` to start in. The exit statuses go to stdout's last line.
 """
 
+import contextlib
 import json
 import signal
 import sys
@@ -12,11 +13,12 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from hydra_jax.cli import main
+from hydra_jax.cli import main, train
 from hydra_jax.data import Batches, OutageError
 from hydra_jax.training import loop
 
 compiled = {}
+train.EXIT_SECONDS = 3600  # This process goes on after a failure.
 
 
 def run(start):
@@ -39,7 +41,8 @@ def run(start):
                 raise OutageError("The Hub is out of reach.")
             return batch
 
-    with mock.patch.multiple(loop, schedule=schedule, compile_step=compile_step, Batches=Failing):
+    patches = mock.patch.multiple(loop, schedule=schedule, compile_step=compile_step, Batches=Failing)
+    with patches, contextlib.chdir(start.get("folder", ".")):
         try:
             return main([*sys.argv[2:], *start.get("flags", [])])
         except SystemExit as stop:

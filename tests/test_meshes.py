@@ -29,6 +29,7 @@ def launch(config, starts, *flags):
     command = [sys.executable, Path(__file__).with_name("mesh_host.py"), json.dumps(starts), *as_flags(config), *flags]
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # LLVM's, which take far longer than these few steps.
         "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
     }
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
@@ -60,7 +61,8 @@ def relay(micro_corpus, tmp_path_factory):
         probe.bind(("127.0.0.1", 0))
         flags = ["--mesh=8xcpu", "--hosts=2", f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"]
     refused = {"flags": ["--seed=1"]}
-    starts = [[{}, {}, {}, refused, {}], [{"signal": 5}, {"outage": 11}, refused, refused, {}]]
+    here, elsewhere = ({"flags": ["--out=relay"], "folder": str(place)} for place in (folder, folder / "alone"))
+    starts = [[{}, {}, {}, refused, here, {}], [{"signal": 5}, {"outage": 11}, refused, refused, elsewhere, {}]]
     hosts = outcomes(*(launch(config, starts[index], *flags, f"--host-index={index}") for index in range(2)))
     return types.SimpleNamespace(alone=alone, config=config, eight=eight, hosts=hosts, program=Path(first["program"]))
 
@@ -89,10 +91,12 @@ def test_a_checkpoint_of_two_hosts_goes_on_on_one_device(relay, tmp_path):
 
 def test_what_stops_one_host_stops_all_at_the_same_step(relay):
     first, second = relay.hosts
-    assert (relay.eight.statuses, first.statuses, second.statuses) == ([143], [143, 1, 1, 1, 0], [143, 1, 1, 1, 0])
+    assert relay.eight.statuses == [143]
+    assert first.statuses == second.statuses == [143, 1, 1, 1, 1, 0]
     assert saved_steps(relay.config) == [3, 5, 10, STEPS]
     assert "error: Host 1 cannot read its data. The Hub is out of reach." in first.err
     assert "error: Host 1 stopped: Every host needs the first host's settings, but --seed is 0 there" in first.err
+    assert "error: Host 1 stopped: This host does not see the first host's relay" in first.err
     assert re.search("error: Host 0 stopped: .* holds a run with other settings: --seed was 0, is 1", second.err)
 
 

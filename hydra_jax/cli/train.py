@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import os
 import signal
+import threading
 
 import hydra_jax
 from hydra_jax.cli.parsing import PROGRAM, parse, print_fields
@@ -12,6 +13,7 @@ from hydra_jax.mesh.request import Request
 from hydra_jax.training import interrupts
 
 INTERRUPTED = "Interrupted. The same command resumes from the last checkpoint."
+EXIT_SECONDS = 20.0
 DESCRIPTION = """Trains a Mamba-3 language model. The same command again resumes the run.
 
 The other commands, each with its own --help, are eval, generate, inspect-data, import and export."""
@@ -30,8 +32,12 @@ def run(arguments: list[str]) -> None:
     if is_dry:
         print_fields(dataclasses.asdict(hydra_jax.dry_run(config)))
         return
-    with interrupts.handling(signal.SIGINT, _exit_at_once):
-        summary = dataclasses.asdict(hydra_jax.train(config))
+    try:
+        with interrupts.handling(signal.SIGINT, _exit_at_once):
+            summary = dataclasses.asdict(hydra_jax.train(config))
+    except Exception:
+        _limit_exit()
+        raise
     import jax
 
     if jax.process_index() == 0:
@@ -50,6 +56,16 @@ def _defaults(arguments: list[str]) -> Config:
     if given.mesh is None or Request.parse(given.mesh).is_cpu or given.preset == "tiny":
         return preset("tiny" if given.preset is None else given.preset)
     return preset("base" if given.preset is None else given.preset, data="nemotron")
+
+
+def _limit_exit() -> None:
+    """After a failure, Orbax and JAX can wait many minutes for other hosts. Those need only time to read the cause."""
+    import jax
+
+    if jax.distributed.is_initialized():
+        timer = threading.Timer(EXIT_SECONDS, os._exit, [1])
+        timer.daemon = True
+        timer.start()
 
 
 def _exit_at_once(*_: object) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Any, Self
 
 import jax
@@ -22,7 +23,8 @@ class OtherHostError(HydraError):
 class Hosts:
     """Every host must make the same calls in the same order, with values that JSON can hold.
 
-    An error that leaves the `with` block on one host is raised on the others, at the next call that needs that host.
+    An error that leaves the `with` block on one host is raised on the others, at the next call that needs that host. A
+    collective on the devices cannot hear of it, so `meet` after anything that may fail on one host alone.
     """
 
     def __init__(self) -> None:
@@ -48,10 +50,21 @@ class Hosts:
             return [value]
         self._round += 1
         self._store.key_value_set(self._key(self._round, self.index), json.dumps(value))
-        values = [json.loads(self._wait_for(self._key(self._round, host))) for host in range(self.count)]
+        values = [json.loads(self._read(self._key(self._round, host))) for host in range(self.count)]
         # All have reached this round, so all have read the one before.
         self._store.key_value_delete(self._key(self._round - 1, self.index))
         return values
+
+    def meet(self) -> None:
+        """Waits until every host has got this far."""
+        self.exchange(None)
+
+    def wait_for(self, work: Future[Any]) -> None:
+        """Waits for a thread that needs the other hosts, unless one of them stops."""
+        while self.count > 1 and wait([work], POLL_MS / 1000).not_done:
+            if cause := self._why_stopped():
+                raise OtherHostError(cause)
+        work.result()
 
     def from_first(self, function: Callable[[], Any]) -> Any:
         """What the function returns on the first host, which alone calls it."""
@@ -60,13 +73,25 @@ class Hosts:
     def _key(self, number: int, host: int) -> str:
         return f"{self._prefix}/{number}/{host}"
 
-    def _wait_for(self, key: str) -> str:
+    def _read(self, key: str) -> str:
         """Waits in short spells, between which Python can handle a signal."""
+        cause = None
         while True:
             try:
                 return str(self._store.blocking_key_value_get(key, POLL_MS))
             except jax.errors.JaxRuntimeError as error:
                 if "DEADLINE_EXCEEDED" not in str(error):
-                    raise OtherHostError(f"The first host is out of reach: {str(error).splitlines()[0]}") from error
-            if stopped := self._store.key_value_dir_get(f"{self._prefix}/stopped/"):
-                raise OtherHostError(stopped[0][1])
+                    raise _out_of_reach(error) from error
+            if cause:  # Only after one more try, since a host may have written the key and then stopped.
+                raise OtherHostError(cause)
+            cause = self._why_stopped()
+
+    def _why_stopped(self) -> str | None:
+        try:
+            return next((cause for _, cause in self._store.key_value_dir_get(f"{self._prefix}/stopped/")), None)
+        except jax.errors.JaxRuntimeError as error:
+            raise _out_of_reach(error) from error
+
+
+def _out_of_reach(error: Exception) -> OtherHostError:
+    return OtherHostError(f"The first host is out of reach: {str(error).splitlines()[0]}")

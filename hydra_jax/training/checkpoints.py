@@ -64,8 +64,9 @@ class Saver:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            if kind not in (KeyboardInterrupt, OtherHostError):  # A write cannot end without that host.
-                self._wait()
+            # Whatever other hosts say by now: one that met the same error has no sealing to wait for, and leaves first.
+            if self._writing is not None and kind not in (KeyboardInterrupt, OtherHostError):
+                self._writing.result()
         finally:
             self._is_open = False
             self._thread.shutdown(wait=False)
@@ -104,12 +105,12 @@ class Saver:
     def finish(self) -> None:
         """Waits until the last checkpoint has its name. A host that left sooner could take the first one down."""
         self._wait()
-        self._hosts.exchange(None)
+        self._hosts.meet()
 
     def _wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing is not None:
-            writing.result()
+            self._hosts.wait_for(writing)
 
     def _give_up(self, step: int, error: Exception) -> HydraError:
         if self._is_open and self._hosts.is_first:

@@ -83,11 +83,13 @@ def _finish(run: Run, job: _Job) -> Summary:
     parameters = parameter_count(config.model, config.branch)
     job.display.note(f"{parameters:,} parameters; {steps:,} steps of {config.batch} x {config.length} tokens")
     metrics = MetricsFile(run.folder / run_folder.METRICS if job.hosts.is_first else None, run.done)
+    job.hosts.meet()
     if run.done < steps:
         model = _run_steps(run, job, metrics)
     else:
         job.display.note("This run has finished. A larger --steps extends it, and another --out starts a new one.")
         model = checkpoints.load_model(run.folder, steps, config, job.placement)
+    job.hosts.meet()  # A signal during the last save has reached only its own host.
     weights, codes = job.placement.local(model)
 
     def summarise() -> dict[str, object]:
@@ -155,10 +157,12 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
 
     with contextlib.ExitStack() as stack:
         batches = lockstep.shared_batches(stack.enter_context(_open_batches(run, job)), interrupts, hosts)
+        hosts.meet()
         state, memory = start.starting_state(run, placement)
         fingerprints = None if run.retina is None else placement.put(run.retina.fingerprints)
         display.note("compiling the training step")
         train_step = compile_step(config, bos, placement)
+        hosts.meet()
         # A made-up batch compiles the recall too, before the clock starts.
         made_up = [synthetic.batch(config, bos, placement)]
         jax.block_until_ready(list(feed(made_up, config, memory, fingerprints, steps=range(1, 2), bos=bos)))
@@ -180,9 +184,10 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
 
         def save(fed: Fed) -> None:
             nonlocal saved
+            metrics.sync()
+            hosts.meet()
             if not _is_finite(state.weights):  # A finite gradient can still overflow a weight, at an absurd rate.
                 raise diverged(step, "the weights are not finite")
-            metrics.sync()
             saver.save(step, state, fed.memory, fed.batch.position, monitor.tally)
             saved = step
 
@@ -202,6 +207,7 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
                     monitor.wait()
                     # Validation goes first, so a checkpoint's step always has all its lines.
                     if validates:
+                        hosts.meet()
                         score = validate(config, state.weights, codes, run.tokenizer, validation, placement)
                         monitor.validated(step, score)
                     if saves:

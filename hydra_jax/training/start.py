@@ -51,8 +51,10 @@ def open_run(config: Config, folder: Path, placement: Placement, hosts: Hosts, d
     if run is not None:
         run = run._replace(record=record)
         _store_resumed(run, display) if done else _store_new(run)
-    hosts.exchange(None)
-    return run or _follow(folder, record, done, source and Path(source))
+    hosts.meet()
+    run = run or _follow(folder, record, done, source and Path(source))
+    hosts.meet()
+    return run
 
 
 def starting_state(run: Run, placement: Placement) -> tuple[TrainState, htm.HtmState | None]:
