@@ -23,6 +23,7 @@ from hydra_jax.mesh.request import Request, card_of, mesh_shape
 from hydra_jax.mesh.sharding import ROWS, WHOLE, Placement
 from hydra_jax.model.size import parameter_count
 from hydra_jax.training import start
+from hydra_jax.training.dry_run import _memory
 from hydra_jax.training.step import state_shapes, trace_step
 from pallas_kernels import backends
 
@@ -184,6 +185,13 @@ def test_a_dry_run_counts_what_moves_and_touches_nothing(tmp_path, monkeypatch, 
     assert main(["--mesh", "8xH200", "--dry-run"]) == 0
     assert "8 x cpu, as data 2 x fsdp 4" in capsys.readouterr().out
     assert not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_counts_the_gathered_matrices_that_recomputed_blocks_keep():
+    config = micro_config("", "", no_htm=True, remat="block", dtype="bfloat16")
+    whole, split = (_memory(config, Placement.abstract(shape), 1, 1)["activations"] for shape in ((4, 1), (1, 4)))
+    weights = jax.tree.leaves_with_path(state_shapes(config).weights)
+    assert split - whole == 2 * sum(weight.size for path, weight in weights if path[-1].key == "kernel")
 
 
 @pytest.mark.gpu

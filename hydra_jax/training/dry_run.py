@@ -100,13 +100,17 @@ def _memory(config: Config, placement: Placement, rows: int, passes: int) -> dic
     # The backward pass keeps some of the float32 weights themselves, which are counted already.
     is_weight = {(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(whole)}
     saved = jax.tree.leaves(jax.eval_shape(kept, whole, tokens, recalled, shares))
+    # On a mesh, a hidden matrix among them stands for its gathered copy. The embedding is kept only for its shape.
+    split = {leaf.shape for leaf in jax.tree.leaves(state.weights) if _part(leaf) != leaf.shape}
+    copies = [leaf for leaf in saved if (leaf.shape, leaf.dtype) in is_weight and leaf.shape in split]
+    gathered = item * sum(leaf.size for leaf in copies if leaf.shape != whole["embedding"].shape)
     logits = min(config.loss_chunk, rows * config.length) * config.model.vocab_size * item
     memory = {
         "weights": _bytes(state.weights),
         "optimizer": _bytes(state.optimizer),
         # Otherwise they take the place of the activations, as those are freed.
         "gradients": _bytes(state.weights) if passes > 1 or config.remat == "block" else 0,
-        "activations": _bytes([leaf for leaf in saved if (leaf.shape, leaf.dtype) not in is_weight]),
+        "activations": gathered + _bytes([leaf for leaf in saved if (leaf.shape, leaf.dtype) not in is_weight]),
         "loss": 2 * logits + 2 * _bytes(whole["embedding"]),
     }
     if not config.no_htm:
