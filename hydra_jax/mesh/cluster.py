@@ -10,7 +10,7 @@ from hydra_jax.config import Config
 class Cluster(NamedTuple):
     coordinator: str
     hosts: int
-    index: int
+    host_index: int
     gpus: list[int] | None = None
     """Which of the GPUs that this process sees are its own. None means all."""
 

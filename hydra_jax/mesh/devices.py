@@ -27,7 +27,7 @@ def using(config: Config, note: Callable[[str], None]) -> Iterator[Placement]:
             with contextlib.suppress(RuntimeError):  # JAX has started. If it made too few, the check below says so.
                 jax.config.update("jax_num_cpu_devices", request.devices // hosts)
     if cluster is not None and not jax.distributed.is_initialized():
-        note(f"host {cluster.index} of {cluster.hosts}: meeting the others at {cluster.coordinator}")
+        note(f"host {cluster.host_index} of {cluster.hosts}: meeting the others at {cluster.coordinator}")
         _join(cluster)
 
     devices = jax.devices() if request is None else _matching(request)
@@ -53,14 +53,14 @@ def _join(cluster: Cluster) -> None:
         jax.distributed.initialize(
             cluster.coordinator,
             cluster.hosts,
-            cluster.index,
+            cluster.host_index,
             local_device_ids=cluster.gpus,
             cluster_detection_method="deactivate",
             coordinator_bind_address=cluster.coordinator if is_loopback else None,
         )
     except RuntimeError as error:
         raise HydraError(
-            f"Host {cluster.index} cannot join the others at {cluster.coordinator}: {str(error).splitlines()[0]} "
+            f"Host {cluster.host_index} cannot join the others at {cluster.coordinator}: {str(error).splitlines()[0]} "
             "Start every host in a new process, with the same --coordinator and --hosts."
         ) from error
 
