@@ -1,11 +1,14 @@
 """The scan's last step, for the backends and layouts whose kernels do not take it themselves."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from . import chunks
 from .operands import NORM_EPSILON, ScanLayout, ScanWeights
+from .terms import Terms
 
 
 def is_plain(layout: ScanLayout) -> bool:
@@ -38,4 +41,31 @@ def gate(
     return y.reshape(rows, -1, inner)[:, :length].astype(projection.dtype)
 
 
-lean_gate = jax.checkpoint(gate, static_argnums=(3,))  # Keeps nothing but its operands for the backward pass.
+def kernel_terms(terms: Terms, layout: ScanLayout) -> Terms:
+    """Before an output norm, the kernels leave out what a token gives its own output, and `finish` adds it in float32.
+
+    The norm cancels most of that term's gradient, and rounding to bfloat16 would swamp the rest.
+    """
+    if not layout.output_norm:
+        return terms
+    skip, cross = jax.tree.map(jnp.zeros_like, (terms.skip, terms.cross))
+    return terms._replace(skip=skip, cross=cross)
+
+
+@functools.partial(jax.checkpoint, static_argnums=(4,))  # Keeps nothing but its operands for the backward pass.
+def finish(
+    out: Float[Array, "rows chunks rank size inner"],
+    projection: Float[Array, "rows length width"],
+    terms: Terms,
+    weights: ScanWeights,
+    layout: ScanLayout,
+) -> Float[Array, "rows length inner"]:
+    """`gate`, for what a kernel made of `kernel_terms`."""
+    if layout.output_norm:
+        factor = terms.skip[..., None, None]
+        if terms.cross is not None and weights.mimo_x is not None:
+            mimo_x = weights.mimo_x.astype(jnp.float32)[None, None]
+            factor = factor * mimo_x + jnp.sum(terms.cross[..., None] * mimo_x[:, :, :, None], axis=-2)
+        x = projection[..., layout.columns["x"]].astype(jnp.float32).reshape(*terms.skip.shape, 1, -1)
+        out = out.astype(jnp.float32) + jnp.moveaxis(chunks.split(x * factor, out.shape[3]), 4, 2).reshape(out.shape)
+    return gate(out, projection, weights, layout)

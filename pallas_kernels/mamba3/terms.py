@@ -71,7 +71,8 @@ def make_terms(
     rows, length, _ = rest.shape
     sets = (layout.rank, layout.groups) if layout.rank * layout.groups > 1 else ()
     raw_vectors = raw_vectors.reshape(rows, length, 2, *sets, -1)
-    vectors = _normalise(raw_vectors, jnp.stack([weights.B_norm, weights.C_norm]))
+    scales = jnp.stack([weights.B_norm, weights.C_norm])
+    vectors = _normalise(raw_vectors, scales)
     biases = jnp.stack([weights.B_bias, weights.C_bias], axis=1)
     dt = jax.nn.softplus(field("dt") + weights.dt_bias[None, None])
     rate = jnp.maximum(_decay_rate(field("A"), layout), MIN_DECAY_RATE)
@@ -79,7 +80,9 @@ def make_terms(
     previous = jnp.where(starts[..., None], 0, dt * jax.nn.sigmoid(-field("trap")))
     weight = own + jnp.pad(previous[:, 1:], ((0, 0), (0, 1), (0, 0)))
 
-    overlap = _overlaps(vectors, biases) if sets else _overlap(vectors, biases, weights)
+    # An output norm magnifies the error of a `skip` near zero, so that is then made from unrounded vectors.
+    factors = _normalise(raw_vectors.astype(jnp.float32), scales) if layout.output_norm else vectors
+    overlap = _overlaps(factors, biases) if sets else _overlap(factors, biases, weights)
     is_mimo = layout.rank > 1
     terms = Terms(
         vectors=vectors,

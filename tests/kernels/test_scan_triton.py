@@ -16,6 +16,7 @@ harness = pytest.importorskip("triton_harness")
 
 # Most tests share these shapes, and so their compiled programs. The middle chunk of the first row is one document.
 SMALL = Case(ScanLayout(3, head_size=16, state_size=32, angles=8), 2, 140, starts=(5, 6, 63), states=True)
+WIDE = ScanLayout(2, head_size=80, state_size=150, angles=40, groups=2, output_norm=True)
 
 
 def pretend(capability):
@@ -69,7 +70,9 @@ def test_the_kernels_compile_and_fit(capability, shared_kib, layout):
     [
         *(dataclasses.replace(SMALL, regime=regime) for regime in REGIMES),
         # A head in two padded parts, and blocks that turn wholly, partly and not at all.
-        Case(ScanLayout(2, 80, 150, 40, groups=2, output_norm=True), 1, 65, "no_decay", states=True),
+        Case(WIDE, 1, 65, "no_decay", states=True),
+        # Each output is nearly a multiple of its own x, so the norm cancels most of every gradient.
+        Case(WIDE, 1, 65, "huge_decay", states=True),
         Case(ScanLayout(3, head_size=32, state_size=16, angles=0), 2, 1),
     ],
     ids=str,

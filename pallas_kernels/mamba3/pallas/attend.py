@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from ... import backends
 from .. import chunks
-from ..gate import by_rank, is_plain, lean_gate
+from ..gate import by_rank, finish, is_plain, kernel_terms
 from ..operands import ScanLayout, ScanWeights
 from ..terms import Terms, rotate
 from .angles import running_angles
@@ -57,11 +57,10 @@ def attend(
     size = CHUNK // layout.rank
     documents = chunks.document_numbers(starts, size)
     mimo_x = None if weights.mimo_x is None else weights.mimo_x.astype(jnp.float32)
-    y, ssm = _kernels(
-        projection, make_tables(terms, documents), make_bounds(documents), mimo_x, ssm, layout, keep_final
-    )
+    tables = make_tables(kernel_terms(terms, layout), documents)
+    y, ssm = _kernels(projection, tables, make_bounds(documents), mimo_x, ssm, layout, keep_final)
     if not is_plain(layout):
-        y = lean_gate(y.reshape(*documents.shape[:2], layout.rank, size, -1), projection, weights, layout)
+        y = finish(y.reshape(*documents.shape[:2], layout.rank, size, -1), projection, terms, weights, layout)
     return y, ssm
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from ... import triton_launch
 from .. import chunks
-from ..gate import is_plain, lean_gate
+from ..gate import finish, is_plain, kernel_terms
 from ..operands import ScanLayout, ScanWeights
 from ..pallas.operands import make_tables
 from ..pallas.tiles import CHUNK
@@ -60,19 +60,20 @@ def attend(
         gates=is_plain(layout),
     )
     per_head = ("dt", "log_decay", "log_weight", "skip")
-    terms = terms._replace(
+    fitted = kernel_terms(terms, layout)
+    fitted = fitted._replace(
         vectors=_to_blocks(terms.vectors, layout),
         biases=jnp.repeat(_to_blocks(terms.biases, layout), parts, axis=0),
         speed=_pad(terms.speed, sizes.turning * PAIRS),
-        **{name: jnp.repeat(getattr(terms, name), parts, axis=2) for name in per_head},
+        **{name: jnp.repeat(getattr(fitted, name), parts, axis=2) for name in per_head},
     )
     if ssm is None:
         ssm = jnp.zeros((rows, layout.heads, layout.head_size, layout.state_size), jnp.float32)
     initial = _pad(_to_blocks(ssm, layout).reshape(rows, sizes.heads, head_size, -1), sizes.head_tile, axis=2)
     documents = chunks.document_numbers(starts, CHUNK)
-    y, final, turns = scan(sizes, projection, make_tables(terms, documents), documents, initial)
+    y, final, turns = scan(sizes, projection, make_tables(fitted, documents), documents, initial)
     if not sizes.gates:
-        y = lean_gate(y[:, None, None], projection, weights, layout)
+        y = finish(y[:, None, None], projection, terms, weights, layout)
     final = _from_blocks(final[:, :, :head_size], layout).reshape(ssm.shape)
     return y, rotate(final, -turns[:, ::parts, None, : layout.angles])
 
