@@ -55,24 +55,34 @@ def make_inputs(rows, length, layout, packed=False):
     return jax.device_put((projection, ScanWeights(**weights), starts, d_y))
 
 
-def time_ours(backend, layout, inputs, kernels):
-    """Returns y, the two times, and the memory beyond the inputs."""
+def our_scan(backend, layout):
+    return lambda projection, weights, starts: mamba3_scan(projection, weights, layout, starts=starts, backend=backend)
 
-    @jax.jit
-    def forward(projection, weights, starts):
-        return mamba3_scan(projection, weights, layout, starts=starts, backend=backend)
+
+def compile_both(forward, inputs):
+    """The forward pass alone, and with the backward one."""
 
     def both(projection, weights, starts, d_y):
         y, pullback = jax.vjp(lambda *operands: forward(*operands, starts), projection, weights)
         return y, pullback(d_y)
 
-    compiled = jax.jit(both).lower(*inputs).compile()
-    memory = compiled.memory_analysis()
-    timed = functools.partial(milliseconds, launches=5) if backend == "xla" else milliseconds
-    times = timed(lambda: forward(*inputs[:3])), timed(lambda: compiled(*inputs))
-    if kernels:
-        print_kernels(lambda: compiled(*inputs), kernels)
+    return jax.jit(forward).lower(*inputs[:3]).compile(), jax.jit(both).lower(*inputs).compile()
+
+
+def time_programs(forward, both, inputs, *, is_slow):
+    """Returns y, the two times, and the memory beyond the inputs."""
+    timed = functools.partial(milliseconds, launches=5) if is_slow else milliseconds
+    times = timed(lambda: forward(*inputs[:3])), timed(lambda: both(*inputs))
+    memory = both.memory_analysis()
     return np.asarray(forward(*inputs[:3]), np.float32), *times, memory.temp_size_in_bytes + memory.output_size_in_bytes
+
+
+def time_ours(backend, layout, inputs, kernels):
+    forward, both = compile_both(our_scan(backend, layout), inputs)
+    result = time_programs(forward, both, inputs, is_slow=backend == "xla")
+    if kernels:
+        print_kernels(lambda: both(*inputs), kernels)
+    return result
 
 
 def time_official(scan, layout, inputs):
