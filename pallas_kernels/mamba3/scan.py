@@ -85,7 +85,8 @@ def mamba3_scan(
     check_operands(projection, weights, layout, starts, initial_state)
     name = choose_backend(backend, layout, projection.dtype, projection.shape).name
     if starts is None:
-        starts = jnp.zeros(projection.shape[:2], bool)
+        # Given a constant, XLA would work out the documents' running sums while it compiles, which is slow.
+        starts = jax.lax.optimization_barrier(jnp.zeros(projection.shape[:2], bool))
     large, vectors, rest = split_fields(projection, layout, in_place=name != "xla")
     terms, weight = make_terms(vectors, rest, weights, layout, starts)
     ssm = None if initial_state is None else states.enter(initial_state, weight, weights.mimo_x)
