@@ -28,9 +28,10 @@ $(VENV)/installed: pyproject.toml | $(VENV)/bin/pip
 	$(INSTALL) -e ".$(CUDA:%=[%])"
 	@touch $@
 
+# Compiling every module to bytecode would take longer than installing them, and the tests import few.
 $(VENV)/installed-dev: pyproject.toml | $(VENV)/bin/pip
 	@echo "Installing into $(VENV), with the test tools. The first time takes a minute or two."
-	$(INSTALL) -e ".[$(CUDA:%=%,)dev]"
+	$(INSTALL) --no-compile -e ".[$(CUDA:%=%,)dev]"
 	@touch $(VENV)/installed $@
 
 $(VENV)/bin/pip:

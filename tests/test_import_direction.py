@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SETTINGS = {"config", "config_checks", "model_config", "htm_config", "errors", "mesh.request"}
+SETTINGS = {"config", "config_checks", "model_config", "htm_config", "errors", "console", "mesh.request"}
 # What each part may import of ours, besides itself.
-MAY_IMPORT = {"pallas_kernels": set(), "data": set(), "settings": {"data"}, "compilation": {"data"}}
+MAY_IMPORT = {"pallas_kernels": set(), "data": set(), "settings": {"data", "pallas_kernels"}, "compilation": {"data"}}
 MAY_IMPORT["mesh"] = {"settings"}
 MAY_IMPORT["htm"] = {"settings", "data", "pallas_kernels"}
 MAY_IMPORT["model"] = {"settings", "htm", "pallas_kernels"}

@@ -13,7 +13,7 @@ from micro_run import MICRO_MODEL, WORDS, as_flags, exact_metrics, micro_config,
 import hydra_jax
 from benchmarks.hub_stand_in import NEMOTRON, SUBSETS, as_nemotron
 from hydra_jax.cli import main
-from hydra_jax.data.pretrained import _byte_alphabet
+from hydra_jax.data.library_format import byte_alphabet
 from hydra_jax.training.run_folder import read_record
 
 
@@ -77,7 +77,7 @@ def test_a_budget_that_repeats_a_subset_is_warned_of_before_the_first_step(hub, 
 @pytest.mark.parametrize("where", ["file", "hub"])
 def test_an_existing_tokenizer_sets_the_vocabulary_and_is_kept(hub, micro_corpus, tmp_path, where):
     # It has as many ids as the other tests' model, whose compiled programs then serve again.
-    tokens = sorted(_byte_alphabet())
+    tokens = sorted(byte_alphabet())
     merges = [["t", letter] for letter in "abcdefghijklmnopqrstuvwxyzABCDE"]
     vocabulary = {token: index for index, token in enumerate(tokens + ["".join(pair) for pair in merges])}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import rich.console
 import rich.progress
 from jaxtyping import Bool, UInt16
 from numpy.typing import ArrayLike
 
+from hydra_jax.console import stderr_console
 from hydra_jax.data import Corpus, Tokenizer, cache
 from hydra_jax.errors import HydraError
 from hydra_jax.htm import storage
@@ -42,7 +42,7 @@ class Retina:
             raise HydraError(f"token ids run from {stream.min()} to {stream.max()}, outside 0 to {vocab_size - 1}")
 
         def track(rounds: range, stage: str) -> Iterable[int]:
-            console = rich.console.Console(stderr=True)
+            console = stderr_console()
             return rich.progress.track(rounds, stage, console=console) if progress else rounds
 
         return cls(fold(stream.astype(np.int32, copy=False), vocab_size, bos, config, track), config)

@@ -2,28 +2,17 @@
 
 import contextlib
 import datetime
-import importlib.util
 from collections.abc import Iterator
 
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from hydra_jax.console import stderr_console
 from hydra_jax.training.metrics import Line
 
 
 class Display:
     def __init__(self, *, quiet: bool = False) -> None:
-        # Rich's bar needs ipywidgets in a notebook. Without them, the notebook is treated as a log.
-        in_jupyter = None if importlib.util.find_spec("ipywidgets") else False
-        self._console = Console(
-            stderr=True,
-            markup=False,
-            highlight=False,
-            emoji=False,
-            soft_wrap=True,
-            quiet=quiet,
-            force_jupyter=in_jupyter,
-        )
+        self._console = stderr_console(quiet=quiet)
         self._is_live = not quiet and (self._console.is_interactive or self._console.is_jupyter)
         columns = BarColumn(bar_width=None), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=self._console, disable=not self._is_live, redirect_stdout=False)

@@ -1,6 +1,5 @@
 """The one-token step on every backend. Without a GPU, the kernels are interpreted and compiled."""
 
-import contextlib
 import functools
 import re
 
@@ -8,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import simulated_hopper
-from scan_cases import REGIMES, Case, relative_errors
+from scan_cases import REGIMES, Case, on_cpu, relative_errors
 
 from pallas_kernels import backends
 from pallas_kernels.backends import UnsupportedError
@@ -27,18 +25,6 @@ gpu = pytest.mark.gpu
 
 def pretend(capability):
     return backends.assuming("a GPU", capability)
-
-
-@contextlib.contextmanager
-def on_the_cpu(backend):
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
-        if backend == "pallas":
-            stack.enter_context(simulated_hopper.interpreted())
-        if backend == "triton":
-            stack.enter_context(backends.assuming("an interpreted GPU", (8, 0)))
-            stack.enter_context(pytest.importorskip("triton_harness").interpreting())
-        yield
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -99,13 +85,13 @@ def short(layout, regime="typical"):
     ],
 )
 def test_steps_follow_the_float64_recurrence(backend, layout, dtype):
-    with on_the_cpu(backend):
+    with on_cpu(backend):
         check(backend, short(layout), dtype)
 
 
 @pytest.mark.parametrize("regime", ["tiny_dt", "no_decay", "wild"])
 def test_triton_keeps_its_precision_at_the_extremes(regime):
-    with on_the_cpu("triton"):
+    with on_cpu("triton"):
         check("triton", short(RAGGED, regime))
 
 
