@@ -15,6 +15,8 @@ run: $(VENV)/installed
 
 # Without this, the first test process would take most of a GPU's memory.
 test: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+# The tests start many processes, which would otherwise each compile JAX's modules again.
+test: export PYTHONDONTWRITEBYTECODE =
 test: $(VENV)/installed-dev
 	$(VENV)/bin/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
