@@ -60,13 +60,17 @@ def test_flags_change_the_presets_defaults(finished_run, monkeypatch, capsys, ar
         ("--htm.pooler.groups 64", "--htm.pooler.groups must be between 1 and 32"),
         ("--data nowhere", "nowhere"),
         ("--data a.txt b.txt --steps 1", "Put a glob in quotes"),
-        ("--init-from nowhere", "no run in nowhere"),
-        ("--init-from nowhere/checkpoints/5", "no checkpoint nowhere/checkpoints/5"),
+        ("--init-from nowhere", "no folder {cwd}/nowhere."),
+        ("--init-from nowhere/checkpoints/5", "no folder {cwd}/nowhere."),
+        ("--init-from checkpoints/5", "no checkpoint checkpoints/5"),
         ("--init-from run --tokenizer other.json", "leave out --tokenizer"),
         ("--backend pallas", "pallas backend"),
         ("--out notes.txt", "is a file"),
         ("--out notes.txt/run", "notes.txt"),
-        ("eval --checkpoint nowhere --data sample", "no run in nowhere"),
+        ("eval --checkpoint nowhere --data sample", "no folder {cwd}/nowhere."),
+        ("generate --checkpoint .", "no run in ."),
+        ("--checkpoint run generate", "put one of those first"),
+        ("--checkpoint=run --steps 5", "--init-from"),
     ],
 )
 def test_a_mistake_gets_a_message_and_leaves_no_file(tmp_path, monkeypatch, capsys, arguments, message):
@@ -75,8 +79,15 @@ def test_a_mistake_gets_a_message_and_leaves_no_file(tmp_path, monkeypatch, caps
     assert main(arguments.split()) == 1
     printed = capsys.readouterr()
     assert printed.out == ""
-    assert message in printed.err.partition("error: ")[2]
+    assert message.format(cwd=Path.cwd()) in printed.err.partition("error: ")[2]
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize(("arguments", "flag"), [("help", "--preset"), ("help generate", "--top-k")])
+def test_help_is_also_a_command(capsys, arguments, flag):
+    with pytest.raises(SystemExit, match="0"):
+        main(arguments.split())
+    assert flag in capsys.readouterr().out
 
 
 def test_help_does_not_wait_for_jax():

@@ -22,6 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "import": convert.run_import,
         "export": convert.run_export,
     }
+    if arguments[:1] == ["help"]:
+        arguments = [*arguments[1:], "--help"]
     name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "train"
     logging.basicConfig(format="warning: %(message)s")
     try:

@@ -9,6 +9,7 @@ import threading
 import hydra_jax
 from hydra_jax.cli.parsing import PROGRAM, parse, print_fields
 from hydra_jax.config import Config, preset
+from hydra_jax.errors import HydraError
 from hydra_jax.mesh.request import Request
 from hydra_jax.training import interrupts
 
@@ -26,6 +27,11 @@ class _Train(Config):
 
 
 def run(arguments: list[str]) -> None:
+    if any(argument.partition("=")[0] == "--checkpoint" for argument in arguments):
+        raise HydraError(
+            "--checkpoint belongs to eval, generate and export, so put one of those first. Training resumes from its "
+            "--out by itself, and takes another run's weights with --init-from."
+        )
     defaults = _Train(**vars(_defaults(arguments)))
     flags = vars(parse(_Train, "[train]", arguments, default=defaults, description=DESCRIPTION))
     is_dry, config = flags.pop("dry_run"), Config(**flags)

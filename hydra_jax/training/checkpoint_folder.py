@@ -63,8 +63,11 @@ def newest_whole(folder: Path, unneeded: Collection[str] = ()) -> int | None:
 
 def locate(path: Path, unneeded: Collection[str] = ()) -> tuple[Path, int]:
     """The run and the step that `path` means: a run's folder for its newest whole checkpoint, or checkpoints/<step>."""
-    if path.name.isdecimal() and path.parent.name == CHECKPOINTS:
-        folder = path.parent.parent
+    is_step = path.name.isdecimal() and path.parent.name == CHECKPOINTS
+    folder = path.parent.parent if is_step else path
+    if not folder.exists():
+        raise HydraError(f"There is no folder {folder.absolute()}. Give that of a run, an import or an export.")
+    if is_step:
         if not path.exists():
             raise HydraError(f"There is no checkpoint {path}. That run has the steps {steps_in(folder)}.")
         if fault := _fault(path, unneeded):
