@@ -8,6 +8,9 @@ from hydra_jax.errors import HydraError
 
 Decay = Literal["heavy_tail", "softplus"]
 
+MATRICES = frozenset({"kernel", "embedding", "head"})
+"""The last names of the weights that the model rounds to its dtype before use. They are all that is large."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:

@@ -203,7 +203,8 @@ def test_a_run_with_no_whole_checkpoint_is_not_started_over(copied):
         shutil.rmtree(Path(copied.out, f"checkpoints/{step}/optimizer"))
     with pytest.raises(HydraError, match="no whole checkpoint"):
         hydra_jax.train(copied)
-    assert checkpoints.newest_step(Path(copied.out)) == 24  # It still serves for inference.
+    # It still serves for inference.
+    assert checkpoint_folder.newest_whole(Path(copied.out), unneeded=checkpoints.TRAINING_ITEMS) == 24
 
 
 def test_a_failed_save_stops_the_run_and_leaves_the_earlier_ones(unbroken, fresh, monkeypatch, caplog):

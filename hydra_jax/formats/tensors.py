@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from hydra_jax.errors import HydraError
+from hydra_jax.model_config import MATRICES
 
 BFLOAT16 = np.dtype(jnp.bfloat16)  # Importing JAX also teaches NumPy the name, which safetensors relies on.
 
@@ -19,7 +20,7 @@ type Tensors = dict[str, NDArray[Any]]
 
 def is_matrix(keys: Sequence[str | int]) -> bool:
     """Whether the weight at these keys is one that a bfloat16 model rounds anyway, before it uses it."""
-    return keys[-1] in ("embedding", "head", "kernel")
+    return keys[-1] in MATRICES
 
 
 def save(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:

@@ -13,6 +13,7 @@ from hydra_jax.compilation import REPEATABLE
 from hydra_jax.inference.sampling import Sampler
 from hydra_jax.model import LanguageModel
 from hydra_jax.model.language_model import States
+from hydra_jax.model_config import MATRICES
 from pallas_kernels.temporal_memory import Regions
 
 PIECES = (64, 256, 1024)  # The only lengths that a prefill compiles for.
@@ -62,7 +63,7 @@ def narrowed(model: LanguageModel) -> LanguageModel:
     """The model with its matrices in the dtype that it computes in, which it would otherwise convert at every token."""
 
     def narrow(path: Sequence[object], weight: Array) -> Array:
-        is_matrix = {"kernel", "embedding", "head"} & {getattr(key, "name", None) for key in path}
+        is_matrix = MATRICES & {getattr(key, "name", None) for key in path}
         return weight.astype(model.dtype) if is_matrix else weight
 
     narrow_model: LanguageModel = jax.tree.map_with_path(narrow, model)

@@ -21,10 +21,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 from numpy.typing import NDArray
 
+from hydra_jax.model_config import MATRICES
+
 DATA, FSDP = AXES = ("data", "fsdp")
 ROWS = PartitionSpec(AXES)
 WHOLE = PartitionSpec()
-MATRICES = frozenset({"kernel", "embedding", "head"})
 
 type Specs = Any
 """A `PartitionSpec` for each array of a pytree."""

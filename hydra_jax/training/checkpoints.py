@@ -34,11 +34,6 @@ from pallas_kernels.backends import default_device
 TRAINING_ITEMS = ("optimizer", "pooler")
 
 
-def newest_step(folder: Path) -> int | None:
-    """The step of the run's newest checkpoint that is whole enough for inference."""
-    return checkpoint_folder.newest_whole(folder, unneeded=TRAINING_ITEMS)
-
-
 class Saver:
     """Writes checkpoints in the background, one at a time. Leaving waits for the disk, unless Ctrl-C is the cause.
 
