@@ -87,6 +87,13 @@ def mamba3_scan(
     if starts is None:
         # Given a constant, XLA would work out the documents' running sums while it compiles, which is slow.
         starts = jax.lax.optimization_barrier(jnp.zeros(projection.shape[:2], bool))
+    if (
+        name == "pallas"
+        and initial_state is None
+        and not return_state
+        and pallas.fused.applies(layout, projection.shape)
+    ):
+        return pallas.fused.scan(projection, weights, layout, starts)
     large, vectors, rest = split_fields(projection, layout, in_place=name != "xla")
     terms, weight = make_terms(vectors, rest, weights, layout, starts)
     ssm = None if initial_state is None else states.enter(initial_state, weight, weights.mimo_x)

@@ -1,5 +1,6 @@
-"""The Mosaic GPU backend for Hopper: four kernels, joined by a hand-written derivative."""
+"""The Mosaic GPU backend for Hopper: kernels joined by a hand-written derivative."""
 
+from . import fused
 from .attend import attend, obstacle
 
-__all__ = ["attend", "obstacle"]
+__all__ = ["attend", "fused", "obstacle"]

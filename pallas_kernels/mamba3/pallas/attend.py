@@ -13,7 +13,7 @@ from ..gate import by_rank, finish, is_plain, kernel_terms
 from ..operands import ScanLayout, ScanWeights
 from ..terms import Terms, rotate
 from .angles import running_angles
-from .backward_chunks import chunk_gradients
+from .backward_chunks import chunk_gradients, table_gradients
 from .backward_states import state_gradients
 from .forward import forward
 from .operands import Tables, angle_bounds, make_bounds, make_tables
@@ -112,7 +112,8 @@ def _backward(
     d_leaving, d_initial = state_gradients(
         projection, tables, angles, d_y, d_final, layout, keep_initial=initial is not None
     )
-    d_large, d_tables = chunk_gradients(projection, tables, bounds, angles, mimo_x, entering, d_leaving, d_y, layout)
+    sums = chunk_gradients(projection, tables, bounds, angles, mimo_x, entering, d_leaving, d_y, layout)
+    d_large, d_tables = sums.d_projection, table_gradients(sums, layout.rank)
     d_projection, d_mimo_x = (d_large, None) if is_plain(layout) else _from_slots(d_large, projection, mimo_x, layout)
     return d_projection, d_tables, None, d_mimo_x, d_initial
 

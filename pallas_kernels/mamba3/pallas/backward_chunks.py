@@ -53,10 +53,13 @@ class Inputs(NamedTuple):
     mimo_x: Ref | None
     tables: Tables
     ones: Ref
-    states: tuple[Ref, Ref]
+    entering: Ref
+    d_leaving: Ref | None
 
 
 class Outputs(NamedTuple):
+    """References in the kernel, and arrays after it. `d_bias` is per chunk, and `d_speed` per side, in radians."""
+
     d_projection: Ref
     d_shared: Ref
     d_bias: Ref
@@ -71,13 +74,16 @@ def chunk_gradients(
     angles: Float[Array, "rows chunks heads 64 32"],
     mimo_x: Float[Array, "heads rank 64"] | None,
     entering: Float[Array, "rows chunks heads 64 128"],
-    d_leaving: Float[Array, "rows chunks heads 64 128"],
+    d_leaving: Float[Array, "rows chunks heads 64 128"] | Ref,
     d_y: Float[Array, "rows length inner"],
     layout: ScanLayout,
-) -> tuple[Array, Tables]:
-    """Returns the gradients of the projection, with only the columns of z and x written, and of the tables.
+    *,
+    park: bool = False,
+) -> Outputs:
+    """Returns the projection's gradient, with only the columns of z and x written, and what `table_gradients` takes.
 
-    Unless the gate `is_plain`, `d_y` has a row for every slot, and so has the first result: that slot's gradient of x.
+    Unless the gate `is_plain`, `d_y` has a row for every slot, and so has `d_projection`: that slot's gradient of x.
+    With `park`, `d_leaving` is a reference to the parked gradients, and is written in place of `d_projection`.
     """
     rows, chunks, heads = tables.scalars.shape[:3]
     rank, gates = layout.rank, is_plain(layout)
@@ -85,13 +91,14 @@ def chunk_gradients(
     rank_of = np.arange(CHUNK) * rank // CHUNK
 
     def mamba3_chunk_gradients(inputs: Inputs, outputs: Outputs, **smem: Ref) -> None:
-        _kernel(inputs, outputs, smem, layout)
+        _kernel(inputs, outputs._replace(d_projection=d_leaving) if park else outputs, smem, layout)
 
+    outputs: Outputs
     (outputs,) = plgpu.kernel(
         mamba3_chunk_gradients,
         out_type=[
             Outputs(
-                d_projection=jax.ShapeDtypeStruct(projection.shape if gates else d_y.shape, bf16),
+                d_projection=None if park else jax.ShapeDtypeStruct(projection.shape if gates else d_y.shape, bf16),
                 d_shared=jax.ShapeDtypeStruct(tables.vectors.shape, bf16),
                 d_bias=jax.ShapeDtypeStruct((rows, chunks, *tables.biases.shape), f32),
                 d_speed=jax.ShapeDtypeStruct((len(SIDES) * layout.groups, *tables.speed.shape), f32),
@@ -138,9 +145,14 @@ def chunk_gradients(
             mimo_x=None if mimo_x is None else mimo_x.astype(bf16),
             tables=tables._replace(biases=tables.biases.astype(bf16)),
             ones=jnp.asarray(np.arange(8)[:, None] == rank_of, bf16) if rank > 1 else jnp.ones((8, CHUNK), bf16),
-            states=(d_leaving, entering),
+            entering=entering,
+            d_leaving=None if park else d_leaving,
         )
     )
+    return outputs
+
+
+def table_gradients(outputs: Outputs, rank: int) -> Tables:
     sums = outputs.row_sums
     d_scalars = [
         math.log(2) * (sums[PAIRS + QUERY]),
@@ -152,7 +164,7 @@ def chunk_gradients(
     ]
     if rank > 1:  # The keys' rows only repeat the queries', and the forward pass never reads them.
         d_scalars += [jnp.zeros_like(sums[SKIP])] * rank + list(sums[len(ROW_SUMS) :])
-    return outputs.d_projection, Tables(
+    return Tables(
         vectors=outputs.d_shared,
         biases=outputs.d_bias.sum(axis=(0, 1)),
         speed=math.tau * outputs.d_speed.sum(axis=0),
@@ -196,8 +208,12 @@ def _kernel(inputs: Inputs, outputs: Outputs, smem: dict[str, Ref], layout: Scan
             )
 
     def fetch_state(head: Array | int) -> None:
-        for owner, source in zip(SIDES, inputs.states, strict=True):
-            copy = source.at[row, chunk, head], smem["states"].at[head % 2, owner]
+        if inputs.d_leaving is None:
+            d_leaving = tiles.wide_window(outputs.d_projection, row, chunk, tiles.parking_place(head, heads))
+        else:
+            d_leaving = inputs.d_leaving.at[row, chunk, head]
+        for owner, source in zip(SIDES, (d_leaving, inputs.entering.at[row, chunk, head]), strict=True):
+            copy = source, smem["states"].at[head % 2, owner]
             pl.when(side == owner)(functools.partial(tiles.fetch, smem["states_loaded"].at[head % 2], copy))
 
     def step(head: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -26,8 +26,12 @@ def state_gradients(
     layout: ScanLayout,
     *,
     keep_initial: bool,
-) -> tuple[Float[Array, "rows chunks heads 64 128"], Float[Array, "rows heads 64 128"] | None]:
-    """Returns the gradient of the state leaving each chunk (in bf16) and, if it is to be kept, of the initial one."""
+    park: bool = False,
+) -> tuple[Array, Float[Array, "rows heads 64 128"] | None]:
+    """Returns the gradient of the state leaving each chunk (in bf16) and, if it is to be kept, of the initial one.
+
+    The first is [rows, chunks, heads, 64, 128], or with `park` an array like the projection (`tiles.parking_place`).
+    """
     rows, chunks, heads = tables.scalars.shape[:3]
     gates = is_plain(layout)
 
@@ -69,7 +73,11 @@ def state_gradients(
             d_state *= smem["read_s"][CHUNK - 1]
             plgpu.commit_smem()
             pl.when(chunk > 0)(lambda: fetch(chunk - 1))
-            plgpu.copy_smem_to_gmem(smem["d_state_s"], d_leaving.at[row, chunk, head])
+            if park:
+                place = tiles.wide_window(d_leaving, row, chunk, tiles.parking_place(head, heads))
+            else:
+                place = d_leaving.at[row, chunk, head]
+            plgpu.copy_smem_to_gmem(smem["d_state_s"], place)
             d_state, _ = tiles.multiply(Sum([(d_read, smem["query_s"])], d_state))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.commit_smem()
@@ -87,7 +95,7 @@ def state_gradients(
     d_leaving, d_initial = plgpu.kernel(
         mamba3_state_gradients,
         out_type=(
-            jax.ShapeDtypeStruct((rows, chunks, heads, HEAD, STATE), bf16),
+            jax.ShapeDtypeStruct(projection.shape if park else (rows, chunks, heads, HEAD, STATE), bf16),
             jax.ShapeDtypeStruct((rows, heads, HEAD, STATE), f32) if keep_initial else None,
         ),
         # 70 KiB, so that three blocks share a multiprocessor.

@@ -1,9 +1,10 @@
-"""The sizes, memory layouts and small in-kernel steps that the four kernels share.
+"""The sizes, memory layouts and small in-kernel steps that the kernels share.
 
 Every kernel works on 64-row tiles held in the register layout of Hopper's `wgmma`, one warpgroup per tile. A row is a
 token. For MIMO it is a slot, one rank of one token (`chunks.for_ranks`), and a chunk has fewer tokens.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +43,8 @@ COMPILER_PARAMS = plgpu.CompilerParams(
     unsafe_no_auto_barriers=True,
     reduction_scratch_bytes=0,
 )
+# For the activations, whose errors would add up along a row. The scratch is for sums over a tile's rows.
+PRECISE_PARAMS = dataclasses.replace(COMPILER_PARAMS, approx_math=False, reduction_scratch_bytes=2048)
 
 
 def operand_buffer(*shape: int, dtype: DTypeLike = bf16, swizzle: int = 128) -> Any:
@@ -68,6 +71,21 @@ def window(array: Ref, row: Array, chunk: Array | int, block: Array | int, size:
     """A chunk of the `block`-th group of 64 columns. In the projection, z's heads come first and then x's."""
     start = jnp.multiply(chunk, size)  # Traced, since Pallas refuses a constant slice that overhangs.
     return array.at[row, pl.ds(start, size), pl.ds(block * HEAD, HEAD)]
+
+
+def wide_window(array: Ref, row: Array, chunk: Array | int, block: Array | int) -> Ref:
+    """A whole chunk of the `block`-th group of 128 columns, for an `operand_buffer`."""
+    return array.at[row, pl.ds(chunk * CHUNK, CHUNK), pl.ds(block * STATE, STATE)]
+
+
+def parking_place(head: Array | int, heads: int) -> Array | int:
+    """The `wide_window` of the projection's gradient where that of a chunk's leaving state waits to be read.
+
+    The gradients of z and x overwrite those columns, head by head. So of an even number of heads, each takes columns
+    that no earlier head writes: the even ones those of z from their own on, and the odd ones those of x after theirs.
+    The last head's are the columns of B.
+    """
+    return (head + 1 + head % 2 * heads) // 2
 
 
 def window_copies(
@@ -104,21 +122,42 @@ def load_direct(ref: Ref) -> Array:
     return plgpu.load(ref, layout=TILE, optimized=False)
 
 
+def load_transposed(ref: Ref) -> Array:
+    """`load_direct`, from an array that holds the tile's columns as its rows."""
+    return plgpu.layout_cast(plgpu.load(transposed(ref), layout=plgpu.Layout.WGMMA_TRANSPOSED, optimized=False), TILE)
+
+
+def store_transposed(ref: Ref, tile: Array) -> None:
+    transposed(ref)[...] = plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)
+
+
 def zeros(rows: int, columns: int) -> Array:
     return plgpu.layout_cast(jnp.zeros((rows, columns), f32), TILE)
 
 
+def padded(tile: Array, columns: int) -> Array:
+    missing = columns - tile.shape[1]
+    return jnp.concatenate([tile, zeros(CHUNK, missing)], axis=1) if missing else tile
+
+
+def across(vector: Array, columns: int) -> Array:
+    """A tile whose row i is filled with vector[i]."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (len(vector), columns), (0,)), TILE)
+
+
+def down(vector: Array) -> Array:
+    """A tile whose column i is filled with vector[i]."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (CHUNK, len(vector)), (1,)), TILE)
+
+
 def per_row(ref: Ref, columns: int, dtype: DTypeLike | None = None) -> Array:
-    """A tile whose row i is filled with ref[i]."""
-    vector = plgpu.load(ref, layout=TILE.reduce(1), optimized=False)
-    tile = plgpu.layout_cast(lax.broadcast_in_dim(vector, (ref.shape[0], columns), (0,)), TILE)
-    return tile.astype(dtype or ref.dtype)
+    """`across`, from memory."""
+    return across(plgpu.load(ref, layout=TILE.reduce(1), optimized=False), columns).astype(dtype or ref.dtype)
 
 
 def per_column(ref: Ref) -> Array:
-    """A tile whose column i is filled with ref[i]."""
-    vector = plgpu.load(ref, layout=TILE.reduce(0), optimized=False)
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (CHUNK, ref.shape[0]), (1,)), TILE)
+    """`down`, from memory."""
+    return down(plgpu.load(ref, layout=TILE.reduce(0), optimized=False))
 
 
 def per_rank(ref: Ref) -> Array:

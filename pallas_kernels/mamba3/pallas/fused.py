@@ -1,0 +1,100 @@
+"""The scan as training calls it, with the small fields' work in kernels too.
+
+XLA needs some forty launches for that work and its derivative, and these four kernels replace most of them. They
+cover SISO with one group, whole chunks and no states, and `attend.py` covers the rest.
+"""
+
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .. import chunks
+from ..gate import is_plain
+from ..operands import ScanLayout, ScanWeights
+from ..terms import KEY, QUERY
+from .angles import running_angles
+from .backward_chunks import chunk_gradients
+from .backward_states import state_gradients
+from .forward import forward
+from .operands import Tables, make_bounds
+from .scalars import make_scalars, scalar_gradients
+from .tiles import CHUNK
+from .vectors import make_vectors, vector_gradients
+
+SWITCH = "HYDRA_FUSED_SCAN"
+"""No GPU has run these kernels, so they are used only where this environment variable is 1."""
+HEADS = range(8, 65, 8)  # A tile has a column for each head, and columns come in eights.
+
+
+def applies(layout: ScanLayout, shape: tuple[int, ...]) -> bool:
+    """Whether `scan` takes a projection of this shape, given that the backend does."""
+    _, length, width = shape
+    fits = is_plain(layout) and layout.groups == 1 and layout.heads in HEADS
+    return os.environ.get(SWITCH) == "1" and fits and length % CHUNK == 0 and width == layout.width
+
+
+def scan(
+    projection: Float[Array, "rows length width"],
+    weights: ScanWeights,
+    layout: ScanLayout,
+    starts: Bool[Array, "rows length"],
+) -> Float[Array, "rows length inner"]:
+    weights = jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)
+    return _kernels(projection, weights, make_bounds(chunks.document_numbers(starts, CHUNK)), layout)
+
+
+type Residuals = tuple[Array, ScanWeights, Array, Array, Tables, Array, Array | None]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _kernels(projection: Array, weights: ScanWeights, bounds: Array, layout: ScanLayout) -> Array:
+    return _forward(projection, weights, bounds, layout, keep_entering=False)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "keep_entering"))
+def _forward(
+    projection: Array, weights: ScanWeights, bounds: Array, layout: ScanLayout, keep_entering: bool = True
+) -> tuple[Array, Residuals]:
+    biases = jnp.stack([weights.B_bias, weights.C_bias], axis=1)
+    vectors, overlap = make_vectors(projection, weights, biases, layout)
+    tables = Tables(vectors, biases, *make_scalars(projection, weights, bounds, overlap, layout))
+    angles, _ = running_angles(tables, bounds)
+    y, _, entering = forward(
+        projection, tables, bounds, angles, None, None, layout, keep_final=False, keep_entering=keep_entering
+    )
+    return y, (projection, weights, bounds, overlap, tables, angles, entering)
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def _backward(layout: ScanLayout, residuals: Residuals, d_y: Array) -> tuple[Array, ScanWeights, None]:
+    @jax.custom_batching.sequential_vmap  # Pallas cannot map a kernel that updates an array in place.
+    def gradients(residuals: Residuals, d_y: Array) -> tuple[Array, ScanWeights]:
+        projection, weights, bounds, overlap, tables, angles, entering = residuals
+        assert entering is not None
+        parked, _ = state_gradients(projection, tables, angles, d_y, None, layout, keep_initial=False, park=True)
+        d_projection = jax.new_ref(parked)
+        sums = chunk_gradients(projection, tables, bounds, angles, None, entering, d_projection, d_y, layout, park=True)
+        d_overlap, (d_dt_bias, d_skip) = scalar_gradients(
+            d_projection, projection, weights, bounds, overlap, tables.scalars, sums.row_sums, sums.d_speed, layout
+        )
+        d_scales, d_biases = vector_gradients(
+            d_projection, projection, weights, tables.biases, tables.vectors, sums.d_shared, d_overlap, layout
+        )
+        d_biases += sums.d_bias.sum(axis=(0, 1))
+        return jax.freeze(d_projection), ScanWeights(
+            dt_bias=d_dt_bias,
+            D=d_skip,
+            B_bias=d_biases[:, KEY],
+            C_bias=d_biases[:, QUERY],
+            B_norm=d_scales[KEY],
+            C_norm=d_scales[QUERY],
+        )
+
+    d_projection, d_weights = gradients(residuals, d_y)
+    return d_projection, d_weights, None
+
+
+_kernels.defvjp(lambda *args: _forward(*args), _backward)

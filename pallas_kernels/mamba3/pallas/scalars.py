@@ -1,0 +1,257 @@
+"""The kernels that make the tables of per-token scalars and angle speeds, and their derivative.
+
+They do what `terms.make_terms`, `chunks.crossings` and `operands.make_tables` do in XLA. A block takes one chunk, and
+its tiles have a row for each token and a column for each head.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from ..operands import MIN_DECAY_RATE, ScanLayout, ScanWeights
+from ..terms import KEY, MIN_LOG2_DECAY, MIN_WEIGHT, QUERY
+from . import tiles
+from .backward_chunks import KEPT, PAIRS, SCALE, SKIP, STEP
+from .tiles import ANGLES, CHUNK, Ref, Sum, bf16, f32
+
+PARTS = 3  # Three bfloat16 numbers hold a float32.
+
+
+class _Row(NamedTuple):
+    """What the activations of one row of tokens are made from."""
+
+    projection: Ref
+    bounds: Ref
+    dt_bias: Ref
+    layout: ScanLayout
+
+    def field(self, name: str, chunk: Array) -> Array:
+        return tiles.load_direct(self.projection.at[pl.ds(chunk * CHUNK, CHUNK), self.layout.columns[name]]).astype(f32)
+
+    def bound(self, which: int, chunk: Array) -> Array:
+        return tiles.per_row(self.bounds.at[chunk, which], self.layout.heads)
+
+    def raw_dt(self, chunk: Array) -> Array:
+        return self.field("dt", chunk) + tiles.per_column(self.dt_bias)
+
+    def shares(self, chunk: Array) -> tuple[Array, Array]:
+        """The trapezoid's shares of dt for a token itself and for the one before it in its document."""
+        raw = self.field("trap", chunk)
+        follows = self.bound(tiles.EARLIER, chunk) | self.bound(tiles.EARLIER + 1, chunk)
+        follows |= self.bound(tiles.CONTINUES, chunk)
+        return lax.logistic(raw), jnp.where(follows != 0, lax.logistic(-raw), 0.0)
+
+    def weight(self, chunk: Array, dt: Array, own: Array, before: Array, buffer: Ref) -> Array:
+        """How strongly each token is written, which takes in the next token's share."""
+        last = self.bounds.shape[0] - 1
+        after = jnp.minimum(chunk + 1, last)
+        ahead = jnp.where(chunk < last, 1.0, 0.0) * _softplus(self.raw_dt(after)) * self.shares(after)[1]
+        return dt * own + _rows_from(1, dt * before, ahead, buffer)
+
+    def decay_rate(self, chunk: Array) -> tuple[Array, Array]:
+        """The rate, and its derivative."""
+        raw = self.field("A", chunk)
+        if self.layout.decay == "softplus":
+            rate, slope = _softplus(raw), lax.logistic(raw)
+        else:
+            tail = 1 / (1 + jnp.abs(raw))
+            rate, slope = jnp.where(raw >= 0, 1 + raw, tail), jnp.where(raw >= 0, 1.0, tail * tail)
+        return jnp.maximum(rate, MIN_DECAY_RATE), jnp.where(rate > MIN_DECAY_RATE, slope, 0.0)
+
+
+def make_scalars(
+    projection: Float[Array, "rows length width"],
+    weights: ScanWeights,
+    bounds: Int[Array, "rows chunks 5 64"],
+    overlap: Float[Array, "rows chunks 64 heads"],
+    layout: ScanLayout,
+) -> tuple[Float[Array, "rows chunks 64 32"], Float[Array, "rows chunks heads 6 64"]]:
+    """Returns `Tables.speed` and `Tables.scalars`."""
+    rows, chunks, _, heads = overlap.shape
+
+    def mamba3_scalars(
+        projection: Ref, weights: ScanWeights, bounds: Ref, overlap: Ref, speed: Ref, scalars: Ref, **smem: Ref
+    ) -> None:
+        row, chunk = lax.axis_index("row"), lax.axis_index("chunk")
+        tokens = _Row(projection.at[row], bounds.at[row], weights.dt_bias, layout)
+        dt, (own, before) = _softplus(tokens.raw_dt(chunk)), tokens.shares(chunk)
+        log_decay = jnp.maximum(-math.log2(math.e) * tokens.decay_rate(chunk)[0] * dt, MIN_LOG2_DECAY)
+        skip = dt * own * tiles.load_direct(overlap.at[row, chunk]) + tiles.per_column(weights.D)
+        speeds = jnp.tanh(tokens.field("angle", chunk)) / 2
+        log_weight = jnp.log2(jnp.maximum(tokens.weight(chunk, dt, own, before, smem["rows_s"].at[0]), MIN_WEIGHT))
+        _store_parts(log_decay, smem["parts_s"].at[0])
+        plgpu.commit_smem()
+        earlier, later, _ = tiles.multiply(
+            *(Sum(_products(bounds.at[row, chunk], way, smem["parts_s"].at[0])) for way in (tiles.EARLIER, tiles.LATER))
+        )
+        elapsed = log_decay + earlier[:, :heads]
+        in_first = tokens.bound(tiles.CONTINUES, chunk) != 0
+        in_last = (tokens.bound(tiles.LATER + 1, chunk) < 0) | _is_last(heads)  # The sign bit is the last token's.
+        for which, tile in {
+            tiles.ELAPSED: elapsed,
+            tiles.SOURCE: elapsed - log_weight,
+            tiles.READ: jnp.where(in_first, jnp.exp2(elapsed), 0.0),
+            tiles.WRITE: jnp.where(in_last, jnp.exp2(later[:, :heads] + log_weight), 0.0),
+            tiles.SKIP: skip,
+            tiles.DT: dt,
+        }.items():
+            tiles.store_transposed(scalars.at[row, chunk, :, which], tile)
+        speed[row, chunk] = speeds
+
+    speed, scalars = plgpu.kernel(
+        mamba3_scalars,
+        out_type=(
+            jax.ShapeDtypeStruct((rows, chunks, CHUNK, ANGLES), f32),
+            jax.ShapeDtypeStruct((rows, chunks, heads, len(tiles.SCALARS), CHUNK), f32),
+        ),
+        scratch_types=_buffers(heads, 1),
+        grid=(rows, chunks),
+        grid_names=("row", "chunk"),
+        compiler_params=tiles.PRECISE_PARAMS,
+    )(projection, weights, bounds, overlap)
+    return speed, scalars
+
+
+def scalar_gradients(
+    d_projection: Ref,
+    projection: Float[Array, "rows length width"],
+    weights: ScanWeights,
+    bounds: Int[Array, "rows chunks 5 64"],
+    overlap: Float[Array, "rows chunks 64 heads"],
+    scalars: Float[Array, "rows chunks heads 6 64"],
+    row_sums: Float[Array, "8 rows chunks heads 64"],
+    d_speed: Float[Array, "2 rows chunks 64 32"],
+    layout: ScanLayout,
+) -> tuple[Float[Array, "rows chunks 64 heads"], Float[Array, "2 heads"]]:
+    """Writes the columns after C, from what `chunk_gradients` gives.
+
+    Returns the gradient of the overlap, and those of `dt_bias` and D. Logarithms are natural here.
+    """
+    rows, chunks, _, heads = overlap.shape
+    first = layout.columns["dt"].start
+
+    def mamba3_scalar_gradients(
+        projection: Ref,
+        dt_bias: Ref,
+        bounds: Ref,
+        overlap: Ref,
+        scalars: Ref,
+        row_sums: Ref,
+        d_speed: Ref,
+        d_overlap: Ref,
+        d_weights: Ref,
+        **smem: Ref,
+    ) -> None:
+        row, chunk = lax.axis_index("row"), lax.axis_index("chunk")
+        tokens = _Row(projection.at[row], bounds.at[row], dt_bias, layout)
+
+        def summed(which: int, chunk: Array = chunk) -> Array:
+            return tiles.load_transposed(row_sums.at[which, row, chunk])
+
+        read, written = (tiles.load_transposed(scalars.at[row, chunk, :, which]) for which in (tiles.READ, tiles.WRITE))
+        d_read = summed(SCALE + QUERY) + jnp.where(_is_last(heads), tiles.down(summed(KEPT).sum(axis=0)), 0.0)
+        d_source, d_remaining = summed(PAIRS + KEY), summed(SCALE + KEY) * written
+        d_elapsed = summed(PAIRS + QUERY) - d_source + d_read * read
+        _store_parts(d_elapsed, smem["parts_s"].at[0])
+        _store_parts(d_remaining, smem["parts_s"].at[1])
+        raw_dt, (own, before) = tokens.raw_dt(chunk), tokens.shares(chunk)
+        dt = _softplus(raw_dt)
+        weight = tokens.weight(chunk, dt, own, before, smem["rows_s"].at[0])
+        d_weight = jnp.where(weight > MIN_WEIGHT, (d_source + d_remaining) / weight, 0.0)
+        # A chunk's last token is read only through the state, and its `WRITE` is its weight.
+        behind = jnp.where(chunk > 0, 1.0, 0.0) * summed(SCALE + KEY, jnp.maximum(chunk - 1, 0))
+        d_before = _rows_from(CHUNK - 1, behind, d_weight, smem["rows_s"].at[1])
+
+        d_skip = summed(SKIP)
+        d_weights[row, chunk, 1] = _padded(d_skip).sum(axis=0)
+        d_overlap[row, chunk] = d_skip * dt * own
+        d_own = d_weight + d_skip * tiles.load_direct(overlap.at[row, chunk])
+        rest = lax.logistic(-tokens.field("trap", chunk))
+        d_trap = dt * own * (d_own * rest - d_before * before)
+        d_dt = d_own * own + d_before * before + math.tau * (summed(STEP + KEY) + summed(STEP + QUERY))
+
+        later = _products(bounds.at[row, chunk], tiles.LATER, smem["parts_s"].at[0])
+        earlier = _products(bounds.at[row, chunk], tiles.EARLIER, smem["parts_s"].at[1])
+        spanning, _ = tiles.multiply(Sum([*later, *earlier]))
+        rate, slope = tokens.decay_rate(chunk)
+        d_log_decay = jnp.where(-math.log2(math.e) * rate * dt > MIN_LOG2_DECAY, d_elapsed + spanning[:, :heads], 0.0)
+        d_raw_dt = (d_dt - d_log_decay * rate) * lax.logistic(raw_dt)
+        tanh = jnp.tanh(tokens.field("angle", chunk))
+        d_turns = jnp.add(*(tiles.load_direct(d_speed.at[side, row, chunk]) for side in (KEY, QUERY)))
+        d_fields = [d_raw_dt, -d_log_decay * dt * slope, d_trap, math.pi * d_turns * (1 - tanh) * (1 + tanh)]
+        smem["d_fields_s"][...] = tiles.padded(jnp.concatenate(d_fields, axis=1), layout.width - first).astype(bf16)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(smem["d_fields_s"], d_projection.at[row, pl.ds(chunk * CHUNK, CHUNK), first:])
+        d_weights[row, chunk, 0] = _padded(d_raw_dt).sum(axis=0)
+        plgpu.wait_smem_to_gmem(0)
+
+    d_overlap, d_weights = plgpu.kernel(
+        mamba3_scalar_gradients,
+        out_type=(
+            jax.ShapeDtypeStruct(overlap.shape, f32),
+            jax.ShapeDtypeStruct((rows, chunks, 2, _columns(heads)), f32),
+        ),
+        scratch_types={**_buffers(heads, 2), "d_fields_s": tiles.operand_buffer(CHUNK, layout.width - first)},
+        grid=(rows, chunks),
+        grid_names=("row", "chunk"),
+        compiler_params=tiles.PRECISE_PARAMS,
+    )(projection, weights.dt_bias, bounds, overlap, scalars, row_sums, d_speed)
+    return d_overlap, d_weights.sum(axis=(0, 1))[:, :heads]
+
+
+def _buffers(heads: int, count: int) -> dict[str, Ref]:
+    """Room for that many calls of `_rows_from` and of `_store_parts`."""
+    return {
+        "rows_s": plgpu.SMEM(
+            (count, 2 * CHUNK, heads | 8), f32
+        ),  # An odd number of 8s spreads a column over the banks.
+        "parts_s": tiles.operand_buffer(count, PARTS, CHUNK, _columns(heads), swizzle=64),
+    }
+
+
+def _columns(heads: int) -> int:
+    """A factor of `wgmma` has columns in multiples of 32, and so has a row of whole cache lines."""
+    return -(-heads // 32) * 32
+
+
+def _padded(tile: Array) -> Array:
+    return tiles.padded(tile, _columns(tile.shape[1]))
+
+
+def _softplus(raw: Array) -> Array:
+    """Mosaic has no `log1p`. The quotient undoes the rounding of the sum, so a small result keeps its digits."""
+    small = jnp.exp(-jnp.abs(raw))
+    above_one = 1 + small
+    return jnp.maximum(raw, 0.0) + jnp.where(above_one == 1, small, jnp.log(above_one) * small / (above_one - 1))
+
+
+def _is_last(heads: int) -> Array:
+    return tiles.index(0, (CHUNK, heads)) == CHUNK - 1
+
+
+def _rows_from(first: int, upper: Array, lower: Array, buffer: Ref) -> Array:
+    """A tile's worth of rows of two tiles, one above the other."""
+    heads = upper.shape[1]
+    buffer[:CHUNK, :heads], buffer[CHUNK:, :heads] = upper, lower
+    plgpu.commit_smem()
+    return tiles.load_direct(buffer.at[first : first + CHUNK, :heads])
+
+
+def _store_parts(tile: Array, parts: Ref) -> None:
+    """Splits a tile for the tensor cores, the smallest part first."""
+    rest = _padded(tile)
+    for part in reversed(range(PARTS)):
+        parts[part] = rounded = rest.astype(bf16)
+        rest -= tiles.widen(rounded)
+
+
+def _products(bounds: Ref, way: int, parts: Ref) -> list[tuple[Array, Ref]]:
+    """For each token, they sum a stored tile over the `EARLIER` or `LATER` tokens of its document."""
+    mask = tiles.mask_matrix(tiles.load_mask(bounds, way), bf16)
+    return [(mask, parts.at[part]) for part in range(PARTS)]

@@ -1,0 +1,151 @@
+"""The kernels that normalise B and C and take their overlap, as `terms.make_terms` does, and its derivative."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from ..operands import NORM_EPSILON, ScanLayout, ScanWeights
+from ..terms import KEY, QUERY
+from . import tiles
+from .tiles import CHUNK, STATE, Ref, Sum, bf16, f32
+
+
+def make_vectors(
+    projection: Float[Array, "rows length width"],
+    weights: ScanWeights,
+    biases: Float[Array, "heads 2 128"],
+    layout: ScanLayout,
+) -> tuple[Float[Array, "rows chunks 64 256"], Float[Array, "rows chunks 64 heads"]]:
+    """Returns `Tables.vectors`, and each head's (C + C_bias) . (B + B_bias)."""
+    rows, chunks, heads = len(projection), projection.shape[1] // CHUNK, layout.heads
+
+    def mamba3_vectors(
+        projection: Ref, scales: tuple[Ref, Ref], biases: Ref, constant: Ref, vectors: Ref, overlap: Ref, **smem: Ref
+    ) -> None:
+        row, chunk = lax.axis_index("row"), lax.axis_index("chunk")
+        vectors_s, biases_s = smem["vectors_s"], smem["biases_s"]
+        for side in (KEY, QUERY):
+            tiles.fetch(
+                smem["loaded"],
+                (_raw(projection, row, chunk, side, layout), vectors_s.at[side]),
+                (biases.at[:, side * STATE : (side + 1) * STATE], biases_s.at[side]),
+            )
+        plgpu.barrier_wait(smem["loaded"])
+        for side in (KEY, QUERY):
+            vectors_s[side] = (_unit(vectors_s.at[side])[0] * tiles.per_column(scales[side])).astype(bf16)
+        plgpu.commit_smem()
+        for side in (KEY, QUERY):
+            plgpu.copy_smem_to_gmem(vectors_s.at[side], tiles.shared_vectors(vectors, row, chunk, side))
+        with_biases, shared = tiles.multiply(
+            Sum([(vectors_s.at[side], tiles.transposed(biases_s.at[1 - side])) for side in (KEY, QUERY)]),
+            meanwhile=lambda: (tiles.load_wide(vectors_s.at[KEY]) * tiles.load_wide(vectors_s.at[QUERY])).sum(axis=1),
+        )
+        overlap[row, chunk] = with_biases + tiles.across(shared, heads) + tiles.per_column(constant)
+        plgpu.wait_smem_to_gmem(0)
+
+    vectors, overlap = plgpu.kernel(
+        mamba3_vectors,
+        out_type=(
+            jax.ShapeDtypeStruct((rows, chunks, CHUNK, 2 * STATE), bf16),
+            jax.ShapeDtypeStruct((rows, chunks, CHUNK, heads), f32),
+        ),
+        scratch_types={
+            "vectors_s": tiles.operand_buffer(2, CHUNK, STATE),
+            "biases_s": tiles.operand_buffer(2, heads, STATE),
+            "loaded": plgpu.Barrier(num_arrivals=4),
+        },
+        grid=(rows, chunks),
+        grid_names=("row", "chunk"),
+        compiler_params=tiles.PRECISE_PARAMS,
+    )(
+        projection,
+        (weights.B_norm, weights.C_norm),
+        biases.astype(bf16).reshape(heads, -1),
+        jnp.sum(weights.B_bias * weights.C_bias, axis=-1),
+    )
+    return vectors, overlap
+
+
+def vector_gradients(
+    d_projection: Ref,
+    projection: Float[Array, "rows length width"],
+    weights: ScanWeights,
+    biases: Float[Array, "heads 2 128"],
+    vectors: Float[Array, "rows chunks 64 256"],
+    d_vectors: Float[Array, "rows chunks 64 256"],
+    d_overlap: Float[Array, "rows chunks 64 heads"],
+    layout: ScanLayout,
+) -> tuple[Float[Array, "2 128"], Float[Array, "heads 2 128"]]:
+    """Writes the columns of B and C. Returns the gradients of their norms' scales and, by the overlap, their biases."""
+    rows, chunks, _, heads = d_overlap.shape
+
+    def mamba3_vector_gradients(
+        projection: Ref,
+        scales: Ref,
+        biases: Ref,
+        vectors: Ref,
+        d_vectors: Ref,
+        d_overlap: Ref,
+        d_scales: Ref,
+        **smem: Ref,
+    ) -> None:
+        row, chunk, side = (lax.axis_index(name) for name in ("row", "chunk", "side"))
+        tiles.fetch(
+            smem["loaded"],
+            (_raw(projection, row, chunk, side, layout), smem["raw_s"]),
+            (tiles.shared_vectors(d_vectors, row, chunk, side), smem["d_vectors_s"]),
+            (tiles.shared_vectors(vectors, row, chunk, 1 - side), smem["other_s"]),
+            (biases.at[1 - side], smem["other_biases_s"]),
+        )
+        by_head = tiles.load_direct(d_overlap.at[row, chunk])
+        plgpu.barrier_wait(smem["loaded"])
+        start = tiles.load_wide(smem["other_s"]) * tiles.across(by_head.sum(axis=1), STATE)
+        start += tiles.load_wide(smem["d_vectors_s"])
+        d_scaled, _ = tiles.multiply(Sum([(tiles.padded(by_head, CHUNK).astype(bf16), smem["other_biases_s"])], start))
+        unit, factor = _unit(smem["raw_s"])
+        d_scales[row, chunk, side] = (d_scaled * unit).sum(axis=0)
+        d_unit = d_scaled * tiles.per_column(scales.at[side])
+        along = tiles.across((d_unit * unit).sum(axis=1) / STATE, STATE)
+        smem["raw_s"][...] = (factor * (d_unit - unit * along)).astype(bf16)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(smem["raw_s"], _raw(d_projection, row, chunk, side, layout))
+        plgpu.wait_smem_to_gmem(0)
+
+    d_scales = plgpu.kernel(
+        mamba3_vector_gradients,
+        out_type=jax.ShapeDtypeStruct((rows, chunks, 2, STATE), f32),
+        scratch_types={
+            **{
+                name: tiles.operand_buffer(CHUNK, STATE)
+                for name in ("raw_s", "d_vectors_s", "other_s", "other_biases_s")
+            },
+            "loaded": plgpu.Barrier(num_arrivals=4),
+        },
+        grid=(rows, chunks, 2),
+        grid_names=("row", "chunk", "side"),
+        compiler_params=tiles.PRECISE_PARAMS,
+    )(
+        projection,
+        jnp.stack([weights.B_norm, weights.C_norm]),
+        jnp.pad(biases.astype(bf16).swapaxes(0, 1), ((0, 0), (0, CHUNK - heads), (0, 0))),
+        vectors,
+        d_vectors,
+        d_overlap,
+    )
+    with_vectors = jnp.einsum("rcth,rctn->hn", d_overlap.astype(bf16), vectors, preferred_element_type=f32)
+    of_other = with_vectors.reshape(biases.shape) + d_overlap.sum(axis=(0, 1, 2))[:, None, None] * biases
+    return d_scales.sum(axis=(0, 1)), of_other[:, ::-1]
+
+
+def _raw(projection: Ref, row: Array, chunk: Array, side: Array | int, layout: ScanLayout) -> Ref:
+    """A chunk of B or C. They follow z and x, which are as wide together as a state for each head."""
+    return tiles.wide_window(projection, row, chunk, layout.heads + side)
+
+
+def _unit(raw: Ref) -> tuple[Array, Array]:
+    """The vectors at a mean square of one, and the factor that took them there."""
+    wide = tiles.load_wide(raw)
+    factor = tiles.across(lax.rsqrt((wide * wide).sum(axis=1) / STATE + NORM_EPSILON), STATE)
+    return wide * factor, factor

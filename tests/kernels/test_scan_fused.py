@@ -1,0 +1,145 @@
+"""The Pallas path that also does the small fields' work in kernels."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scan_cases import REGIMES, Case, backend_scan, check, compiled, on_cpu, values_and_gradients
+from simulated_hopper import pretend_hopper
+from test_scan_exactness import scan_and_pull_back
+from test_scan_transforms import vmap_and_remat
+
+from pallas_kernels.mamba3 import ScanLayout, chunks
+from pallas_kernels.mamba3.fields import split_fields
+from pallas_kernels.mamba3.pallas import backward_chunks, fused, scalars, tiles
+from pallas_kernels.mamba3.pallas.operands import make_bounds, make_tables
+from pallas_kernels.mamba3.terms import KEY, make_terms
+
+LAYOUT = ScanLayout(8)
+STARTS = (5, 6, 7, 63, 128, 191)
+
+
+@pytest.fixture(autouse=True)
+def switched_on(monkeypatch):
+    monkeypatch.setenv(fused.SWITCH, "1")
+
+
+def test_values_and_gradients_interpreted():
+    check("pallas", Case(LAYOUT, 1, 128, "no_decay", starts=(5, 6)), jnp.bfloat16, interpreted=True)
+
+
+def scalars_both_ways(_, layout, projection, weights, starts, sums, d_speed):
+    """The tables and the small fields' gradients, from XLA and from the kernels. The overlap is the biases' alone."""
+    documents = chunks.document_numbers(starts, 64)
+
+    def by_xla(rest):
+        vectors = split_fields(projection, layout, in_place=False)[1]
+        tables = make_tables(make_terms(0 * vectors, rest, weights, layout, starts)[0], documents)
+        return tables.speed, tables.scalars
+
+    first = layout.columns["dt"].start
+    tables, pullback = jax.vjp(by_xla, projection[..., first:].astype(jnp.float32))
+    d_tables = backward_chunks.table_gradients(backward_chunks.Outputs(None, None, sums, d_speed, sums), rank=1)
+    overlap = jnp.broadcast_to((weights.B_bias * weights.C_bias).sum(-1), (*documents.shape, layout.heads))
+    operands, d_projection = (projection, weights, make_bounds(documents), overlap), jax.new_ref(projection)
+    made = scalars.make_scalars(*operands, layout)
+    scalars.scalar_gradients(d_projection, *operands, made[1], sums, d_speed, layout)
+    return (*tables, *pullback((d_tables.speed, d_tables.scalars))), (*made, jax.freeze(d_projection)[..., first:])
+
+
+@pytest.mark.parametrize("layout", [LAYOUT, ScanLayout(40, decay="softplus")], ids=["8", "40-softplus"])
+def test_scalars_equal_those_of_xla_from_tiny_to_huge_steps(layout):
+    regimes = ("tiny_dt", "wild")
+    inputs = [Case(layout, 1, 128, regime).inputs(jnp.bfloat16)[0] for regime in regimes]
+    projection, weights = np.concatenate([operands[0] for operands in inputs]), inputs[-1][1]
+    starts = np.stack([np.isin(np.arange(128), row) for row in ((5, 6, 127), (0, 63, 64))])
+    random = np.random.default_rng(0)
+    sums = random.standard_normal((8, 2, 2, layout.heads, 64), np.float32)
+    sums[backward_chunks.PAIRS + KEY, ..., -1] = 0  # No token of a chunk comes after its last.
+    d_speed = random.standard_normal((2, 2, 2, 64, 32), np.float32)
+    with on_cpu("pallas"):
+        results = compiled(scalars_both_ways)(None, layout, projection, weights, starts, sums, d_speed)
+        (speed, table, gradient), (our_speed, our_table, our_gradient) = jax.device_get(results)
+    np.testing.assert_allclose(our_speed, speed, rtol=1e-6)
+    np.testing.assert_allclose(our_table[:, :, :, tiles.DT], table[:, :, :, tiles.DT], rtol=1e-6)
+    np.testing.assert_allclose(our_table, table, rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(our_gradient.astype(np.float32), gradient, rtol=2**-8 + 1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("heads", fused.HEADS)
+def test_no_parked_gradient_is_overwritten_before_it_is_read(heads):
+    owners = np.full(ScanLayout(heads).width, -1)
+    for head in range(heads):
+        start = 128 * tiles.parking_place(head, heads)
+        assert owners[start : start + 128].tolist() == [-1] * 128
+        owners[start : start + 128] = head
+    for head in range(heads):
+        assert owners[: 2 * heads * 64].reshape(2, heads, 64)[:, head].max() <= head
+
+
+@pytest.mark.parametrize(
+    ("layout", "length", "spare"),
+    [
+        (ScanLayout(12), 64, 0),
+        (ScanLayout(72), 64, 0),
+        (ScanLayout(8, groups=2), 64, 0),
+        (ScanLayout(8, rank=2), 64, 0),
+        (LAYOUT, 65, 0),
+        (LAYOUT, 64, 8),
+    ],
+)
+def test_other_shapes_take_the_general_path(layout, length, spare):
+    assert not fused.applies(layout, (1, length, layout.width + spare))
+
+
+def test_it_must_be_switched_on(monkeypatch):
+    assert fused.applies(LAYOUT, (1, 64, LAYOUT.width))
+    monkeypatch.delenv(fused.SWITCH)
+    assert not fused.applies(LAYOUT, (1, 64, LAYOUT.width))
+
+
+def test_it_lowers_for_hopper_under_vmap_and_remat():
+    operands, starts = Case(LAYOUT, 2, 128, starts=(9,)).inputs(jnp.bfloat16)
+    program = jax.jit(values_and_gradients, static_argnums=(0, 1))
+    with pretend_hopper():
+        traced = program.trace(vmap_and_remat(backend_scan("pallas")), LAYOUT, starts, operands)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "mamba3_scalar_gradients" in text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(Case(LAYOUT, 3, 320, regime, starts=STARTS) for regime in REGIMES),
+        *(Case(LAYOUT, 1, 16_384, regime) for regime in ("no_decay", "huge_dt_weak_decay", "wild")),
+        Case(ScanLayout(24), 2, 512, starts=(0, 400)),
+        Case(ScanLayout(64, decay="softplus"), 2, 64),
+    ],
+    ids=str,
+)
+def test_values_and_gradients(case):
+    check("pallas", case, jnp.bfloat16)
+
+
+@pytest.mark.gpu
+def test_launches_repeat_and_nothing_leaks():
+    """Enough blocks to fill the GPU several times over, which is where a race would show."""
+    layout, cut = ScanLayout(24), 640
+    (projection, weights, _), starts = Case(layout, 16, 1024, "no_decay", starts=(300, cut)).inputs(jnp.bfloat16)
+    d_y = np.broadcast_to(np.arange(1024)[:, None] >= cut + 16, (16, 1024, 24 * 64))
+    launch = functools.partial(compiled(scan_and_pull_back), "pallas", layout)
+    operands = jax.device_put((projection, weights, starts, d_y))
+    first = launch(*operands)
+    assert all(all(map(jnp.array_equal, first, launch(*operands))) for _ in range(100))
+    y, gradient = jax.device_get(first)
+    assert gradient[:, cut:].any()
+    assert not gradient[:, :cut].any()
+    for changed, kept in [(slice(65, 300), slice(65)), (slice(300), slice(316, None))]:
+        other = projection.copy()
+        other[:, changed] = projection[::-1, changed]
+        other_y = np.asarray(launch(other, *operands[1:])[0])
+        assert np.array_equal(other_y[:, kept], y[:, kept])
+        assert not np.array_equal(other_y[:, changed], y[:, changed])
