@@ -9,6 +9,7 @@ matrix state and nothing else. The model has random weights and its memory, and 
 
 import argparse
 import importlib
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -94,22 +95,25 @@ def time_official(source, layout, projection, weights):
     return y.flatten(1).float().cpu().numpy(), min(elapsed, official.busy_milliseconds(launch))
 
 
+def time_steps(arguments, layout, rows):
+    """Yields the name, the y and the time of each step."""
+    inputs = layout, *make_inputs(rows, STEPS, layout)[:2]
+    if arguments.official:
+        yield "official", *time_official(arguments.official, *inputs)
+    for name in dict.fromkeys(choose_backend(backend, layout, jnp.bfloat16).name for backend in arguments.backends):
+        yield name, *time_ours(name, *inputs)
+
+
 def print_steps(arguments):
     print("| Rows x heads | Step | Time | Bandwidth | Of a copy's | y differs by |")
     print("|---|---|--:|--:|--:|--:|")
     for shape in arguments.shapes:
         rows, heads = map(int, shape.split("x"))
         layout = ScanLayout(heads)
-        inputs = layout, *make_inputs(rows, STEPS, layout)[:2]
         ssm = ScanState.zeros(rows, layout).ssm
-        copy, results = time_copy(ssm), {}
-        if arguments.official:
-            results["official"] = time_official(arguments.official, *inputs)
-        for backend in arguments.backends:
-            name = choose_backend(backend, layout, jnp.bfloat16).name
-            results[name] = results.get(name) or time_ours(name, *inputs)
-        first, _ = next(iter(results.values()))
-        for name, (y, time) in ({"copy": (None, copy)} | results).items():
+        copy, first = time_copy(ssm), None
+        for name, y, time in itertools.chain([("copy", None, copy)], time_steps(arguments, layout, rows)):
+            first = y if first is None else first
             difference = "" if y is None else f"{np.linalg.norm(y - first) / np.linalg.norm(first):.1e}"
             print(
                 f"| {rows} x {heads} | {name} | {time:.4f} ms | {2 * ssm.nbytes / time / 1e6:,.0f} GB/s "

@@ -89,35 +89,38 @@ def measure(arguments, layout):
     inputs = {length: scan.make_inputs(arguments.tokens // length, length, layout) for length in arguments.lengths}
     cases = {
         (length, name): (scan.our_scan(name, layout), inputs[length])
-        for length in inputs
         for name in arguments.backends
+        for length in inputs
     }
     if importlib.util.find_spec("mamba3_jax"):
         cases |= {(length, "mamba3-jax"): mamba3_jax_scan(layout, inputs[length]) for length in inputs}
     else:
         print("mamba3-jax is not installed, so it is left out", file=sys.stderr)
-    with ThreadPoolExecutor() as pool:  # All compiling ends before any timing starts.
-        programs = dict(zip(cases, pool.map(lambda case: scan.compile_both(*case), cases.values()), strict=True))
-    for length in inputs:
-        results = {"official": scan.time_official(official_scan, layout, inputs[length])} if official_scan else {}
-        for (at, name), (_, operands) in cases.items():
-            if at == length:
-                results[name] = scan.time_programs(
-                    *programs[at, name], operands, is_slow=name not in ("pallas", "triton")
-                )
-        first = next(iter(results.values()))[0]
-        for name, (y, *times, _) in results.items():
-            yield length, name, times, float(np.linalg.norm(y - first) / np.linalg.norm(first))
+    firsts = {}
+
+    def compared(length, name, y, *figures):
+        first = firsts.setdefault(length, y)
+        return length, name, figures[:2], float(np.linalg.norm(y - first) / np.linalg.norm(first))
+
+    for length in inputs if official_scan else []:
+        yield compared(length, "official", *scan.time_official(official_scan, layout, inputs[length]))
+    with ThreadPoolExecutor() as pool:  # No timing runs beside a compilation, and one that fails raises in its turn.
+        programs = {case: pool.submit(scan.compile_both, *cases[case]) for case in cases}
+    for (length, name), (_, operands) in cases.items():
+        is_slow = name not in ("pallas", "triton")
+        yield compared(length, name, *scan.time_programs(*programs[length, name].result(), operands, is_slow=is_slow))
 
 
-def table(results, least):
-    lines = ["| Length | Kernels | Forward | With backward | y differs by |", "|--:|---|--:|--:|--:|"]
-    for length, name, times, difference in results:
-        cells = " | ".join(
-            f"{time:.3f} ms ({time / bound:.1f} floors)" for time, bound in zip(times, least, strict=True)
-        )
-        lines.append(f"| {length:,} | {name} | {cells} | {difference:.1e} |")
-    return "\n".join([*lines, f"| any | {FLOOR} | {least[0]:.3f} ms | {least[1]:.3f} ms | |", ""])
+def row(result, least):
+    length, name, times, difference = result
+    cells = " | ".join(f"{time:.3f} ms ({time / bound:.1f} floors)" for time, bound in zip(times, least, strict=True))
+    return f"| {length:,} | {name} | {cells} | {difference:.1e} |"
+
+
+def table(results, least, title):
+    lines = [title, "", "| Length | Kernels | Forward | With backward | y differs by |", "|--:|---|--:|--:|--:|"]
+    lines.append(f"| any | {FLOOR} | {least[0]:.3f} ms | {least[1]:.3f} ms | |")
+    return "\n".join([*lines, *(row(result, least) for result in sorted(results, key=lambda result: result[0]))])
 
 
 def plot(results, least, title):
@@ -143,12 +146,15 @@ def main():
     title = f"{jax.devices()[0].device_kind}, jax {jax.__version__}: {arguments.tokens:,} tokens, {layout.heads} heads"
     least, results = floor(layout, arguments.tokens), []
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for result in measure(arguments, layout):  # Written as they come, in case a later one runs out of time.
+    print(table(results, least, title), flush=True)
+    for result in measure(arguments, layout):  # Written as they come, in case a later one fails or runs out of time.
         results.append(result)
+        print(row(result, least), flush=True)
         (arguments.out / "results.json").write_text(json.dumps({"title": title, FLOOR: least, "results": results}))
-        (arguments.out / "table.md").write_text(f"{title}\n\n{table(results, least)}")
-    plot(results, least, title).savefig(arguments.out / "plot.png", dpi=130)
-    print(title, table(results, least), f"The table and the plot are in {arguments.out}.", sep="\n\n")
+        (arguments.out / "table.md").write_text(table(results, least, title) + "\n")
+        if result[0] == arguments.lengths[-1]:
+            plot(results, least, title).savefig(arguments.out / "plot.png", dpi=130)
+    print(f"\nThe table and the plot are in {arguments.out}.")
 
 
 if __name__ == "__main__":

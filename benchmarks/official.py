@@ -45,7 +45,7 @@ def operands(projection, weights, layout):
     rate = torch.where(raw["A"] >= 0, 1 + raw["A"].float(), 1 / (1 - raw["A"].float())).clamp(min=1e-4)
     # The official kernels pair adjacent channels.
     pairs = torch.arange(2 * layout.angles).reshape(2, -1).T.flatten()
-    order = torch.cat([pairs, torch.arange(2 * layout.angles, layout.state_size)]).cuda()
+    order = torch.cat([pairs, torch.arange(2 * layout.angles, layout.state_size)]).to(projection.device)
 
     def normalised(name, scale):
         vectors = torch.nn.functional.rms_norm(raw[name].float(), scale.shape, scale, eps=1e-5)

@@ -1,9 +1,10 @@
 """Times a training step without the HTM branch and with it: by default `base`, with 16 x 2048 tokens and AdamW.
 
 python benchmarks/train_step.py --backend pallas --kernels 30
+python benchmarks/train_step.py --official mamba_ssm-2.3.2.post1
 
 A round is one period of the spatial pooler, so the branch's time includes its look-ahead and its learning. The tokens
-follow Zipf's law. Each result is printed as soon as it is known.
+follow Zipf's law. Each result is printed as soon as it is known. official_step.py says what the official step covers.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import dataclasses
 import itertools
 import json
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -24,7 +26,7 @@ import hydra_jax
 from benchmarks.timing import print_kernels
 from hydra_jax import compilation, htm
 from hydra_jax.model.language_model import scan_layout
-from hydra_jax.model.size import flops_per_token
+from hydra_jax.model.size import flops_per_token, parameter_count
 from hydra_jax.training import hardware, synthetic
 from hydra_jax.training.feed import feed
 from hydra_jax.training.step import compile_step, initial_state, state_shapes
@@ -36,12 +38,13 @@ RATE = np.float32(0.01)
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--official", type=Path, metavar="DIR", help="the unpacked source distribution of mamba-ssm")
     parser.add_argument("--preset", default="base")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--optimizer", default="adamw", choices=["adamw", "muon"])
     parser.add_argument("--batch", type=int, help="rows per step (default: one micro-batch)")
     parser.add_argument("--loss-chunk", type=int, help="tokens per chunk of the loss (default: the preset's)")
-    parser.add_argument("--autotune", action="store_true", help="let XLA pick GPU kernels by timing them")
+    parser.add_argument("--autotune", action="store_true", help="let XLA and the official code tune their kernels")
     parser.add_argument("--no-htm", action="store_true", help="time only the step without the branch")
     parser.add_argument("--rounds", type=int, default=2, help="timed periods, without the branch and with it")
     parser.add_argument("--kernels", type=int, default=0, metavar="N", help="also print the N costliest kernels")
@@ -70,7 +73,16 @@ def with_readout(state, first):
     return jax.tree.map_with_path(lambda path, x: x if "readout" in jax.tree_util.keystr(path) else next(rest), first)
 
 
-def measure(config, state, arguments):
+def measure_official(config, arguments):
+    """Prints and returns the official step's figures, or None if it fails. Its process leaves the GPU empty again."""
+    command = [sys.executable, Path(__file__).with_name("official_step.py"), arguments.official]
+    command += ["--preset", arguments.preset, "--batch", str(config.batch), *["--autotune"] * arguments.autotune]
+    process = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    print(process.stdout, end="", flush=True)
+    return None if process.returncode else json.loads(process.stdout.splitlines()[-1])
+
+
+def measure(config, state, arguments, official):
     """Prints one line of figures, and returns them with the state."""
     device, batch, period = jax.devices()[0], synthetic.batch(config, BOS), config.htm.period
     backends = {"scan": choose_backend(config.backend, scan_layout(config.model), config.dtype)}
@@ -104,6 +116,7 @@ def measure(config, state, arguments):
         "device": device.device_kind,
         "backends": {op: choice.name for op, choice in backends.items()},
         "optimizer": config.optimizer.name,
+        "parameters": parameter_count(config.model, config.branch),
         "tokens_per_step": config.tokens_per_step,
         "step_ms": round(1e3 * statistics.median(rounds), 2),
         "rounds_ms": [round(1e3 * seconds, 2) for seconds in rounds],
@@ -112,6 +125,9 @@ def measure(config, state, arguments):
         "mfu": round(tokens_per_s * flops_per_token(config.model, config.length) / hardware.peak_flops(device), 4),
         "compile_s": round(compile_seconds, 1),
     }
+    if official:
+        result["speed_over_official"] = round(tokens_per_s / official["tokens_per_s"], 3)
+        result["memory_over_official"] = round(result["peak_memory_gib"] / official["peak_memory_gib"], 3)
     print(json.dumps(result), flush=True)
     if arguments.kernels:
         count = 1 if config.no_htm else config.htm.steps_ahead(config.batch)
@@ -125,17 +141,20 @@ def main() -> None:
     arguments = parse_arguments()
     config = make_config(arguments)
     backbone = dataclasses.replace(config, no_htm=True)
+    official = measure_official(config, arguments) if arguments.official else None  # Before JAX takes the memory.
     compilation.enable_cache()
     first = initial_state(config)
     # The backbone goes first, since a peak of memory cannot be reset.
-    off, state = measure(backbone, without_readout(first, backbone), arguments)
+    off, state = measure(backbone, without_readout(first, backbone), arguments, official)
     if not arguments.no_htm:
-        on, _ = measure(config, with_readout(state, first), arguments)
+        on, _ = measure(config, with_readout(state, first), arguments, official)
         added = {
             "htm_added_percent": round(100 * (on["step_ms"] / off["step_ms"] - 1), 2),
             "htm_added_gib": round(on["peak_memory_gib"] - off["peak_memory_gib"], 2),
         }
         print(json.dumps(added))
+    if arguments.official and not official:
+        sys.exit("the official step failed with the error above, so nothing is compared with it")
 
 
 if __name__ == "__main__":
