@@ -32,11 +32,11 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rope-fractions", type=float, nargs="+", default=[1.0, 0.0], help="0 turns the rotation off")
     parser.add_argument("--learning-rates", type=float, nargs="+", default=[1e-2])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--steps", type=int, default=2400)
-    parser.add_argument("--rows", type=int, default=4, help=f"rows of {ROW} tokens per step")
-    parser.add_argument("--width", type=int, default=32)
-    parser.add_argument("--state-size", type=int, default=16)
+    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(10, 18)))
+    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--rows", type=int, default=2, help=f"rows of {ROW} tokens per step")
+    parser.add_argument("--width", type=int, default=16)
+    parser.add_argument("--state-size", type=int, default=8)
     return parser.parse_args()
 
 
@@ -61,6 +61,8 @@ def make_run(config, steps, rows):
     @jax.jit
     def initialize(seed):
         weights = weights_of(LanguageModel(config, rngs=nnx.Rngs(jax.random.key(seed))))
+        # From a language model's small time steps, every angle's tanh saturates on the way to half a turn.
+        weights["blocks"][0]["mixer"]["dt_bias"] *= 0
         return weights, optimizer.init(weights)
 
     @jax.jit
@@ -94,7 +96,7 @@ def make_run(config, steps, rows):
 def main():
     arguments = parse_arguments()
     compilation.enable_cache()
-    shape = {"width": arguments.width, "mlp_width": arguments.width, "state_size": arguments.state_size}
+    shape = {"width": arguments.width, "mlp_width": 0, "state_size": arguments.state_size}
     for fraction in arguments.rope_fractions:
         config = ModelConfig(vocab_size=3, layers=1, head_size=16, rope_fraction=fraction, decay="softplus", **shape)
         run = make_run(config, arguments.steps, arguments.rows)
