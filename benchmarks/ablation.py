@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs 
 
 import jax
 
-from benchmarks.ablation_arms import TOY, Setup, arms_of
+from benchmarks.ablation_arms import CPU, TOY, Setup, arms_of
 from benchmarks.ablation_programs import backend_of
 from benchmarks.ablation_runs import Runner
 from benchmarks.ablation_table import best_rate, markdown
@@ -36,25 +36,30 @@ def parse_arguments(argv):
     parser.add_argument("--data", required=True, help="the text, in any form that training takes")
     parser.add_argument("--out", type=Path, default=Path("runs/ablation"))
     parser.add_argument("--seeds", type=int, default=3, help="runs per arm and comparison")
-    parser.add_argument("--learning-rates", type=float, nargs="+", default=[0.003, 0.006, 0.012])
+    parser.add_argument("--learning-rates", type=float, nargs="+", default=[], help="in place of the size's own three")
     parser.add_argument("--cudnn", action="store_true", help="run attention on cuDNN")
-    parser.add_argument("--toy", action="store_true", help="a size that only shows, on a CPU, that everything works")
+    sizes = parser.add_mutually_exclusive_group()
+    size = functools.partial(sizes.add_argument, action="store_const", dest="size", default=Setup())
+    size("--cpu", const=CPU, help="a size that gives a result in under an hour of one CPU core")
+    size("--toy", const=TOY, help="a size that only shows, in a few minutes, that everything works")
     arguments = parser.parse_args(argv)
     if arguments.seeds < 1 or not all(0 < rate < math.inf for rate in arguments.learning_rates):
         parser.error("--seeds and --learning-rates must be above zero")
     return arguments
 
 
-def run_all(names, learning_rates, seeds, run):
+def run_all(names, setup, seeds, run):
     """Calls `run(phase, arm, learning rate, seed, share of a pass)` for every run, the most needed first."""
-    tuned = {
-        name: best_rate([run("tuning", name, rate, TUNING_SEED, 1.0) for rate in learning_rates]) for name in names
-    }
+    # Every arm runs at the middle rate first, so that even a short call compares them all.
+    middle = statistics.median_low(setup.learning_rates)
+    rates = sorted(setup.learning_rates, key=lambda rate: rate != middle)
+    trials = [run("tuning", name, rate, TUNING_SEED, setup.tuning_share) for rate in rates for name in names]
+    tuned = {name: best_rate([each for each in trials if each["arm"] == name]) for name in names}
     order = list(itertools.product(range(TUNING_SEED + 1, TUNING_SEED + 1 + seeds), names))
     whole = [run("equal tokens", name, tuned[name], seed, 1.0) for seed, name in order]
     seconds = {name: statistics.median(each["seconds"] for each in whole if each["arm"] == name) for name in names}
     # The time is that of the fastest arm's pass, so that no arm sees a token twice.
-    for seed, name in order:
+    for seed, name in order[: (setup.timed_seeds or seeds) * len(names)]:
         run("equal time", name, tuned[name], seed, min(seconds.values()) / seconds[name])
 
 
@@ -66,10 +71,10 @@ def read_runs(path, settings):
         stored = json.loads(path.read_bytes())
         if stored["format"] != FORMAT:
             raise HydraError(f"{path} has format {stored['format']!r}, and this reads {FORMAT}: choose another --out")
-        if changed := [name for name, value in settings.items() if stored["settings"][name] != value]:
+        if changed := [name for name, value in settings.items() if stored["settings"].get(name) != value]:
             raise HydraError(f"{path} was made with other {' and '.join(changed)}: choose another --out")
         return list(stored["runs"])
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise HydraError(f"{path} is damaged ({error!r}): choose another --out") from error
 
 
@@ -81,7 +86,6 @@ def describe(setup, arms, corpus, arguments):
     settings = dataclasses.asdict(setup) | {
         "data": corpus.identity,
         "seeds": arguments.seeds,
-        "learning_rates": sorted(set(arguments.learning_rates)),
         "device": jax.devices()[0].device_kind,
         "backends": {op: choice.name for op, choice in choices.items()},
     }
@@ -90,7 +94,8 @@ def describe(setup, arms, corpus, arguments):
 
 def ablate(arguments):
     """Does the missing runs, and returns the table."""
-    setup = dataclasses.replace(TOY if arguments.toy else Setup(), cudnn=arguments.cudnn)
+    rates = tuple(sorted(set(arguments.learning_rates or arguments.size.learning_rates)))
+    setup = dataclasses.replace(arguments.size, cudnn=arguments.cudnn, learning_rates=rates)
     arms, corpus = arms_of(setup), data.open_corpus(data.DataConfig(data=arguments.data))
     settings = describe(setup, arms, corpus, arguments)
     runs = read_runs(arguments.out / "results.json", settings)
@@ -109,13 +114,14 @@ def ablate(arguments):
         same = [each for each in runs if key.items() <= each.items()]
         if not any(each["phase"] == phase for each in same):
             # At equal time, the fastest arm's runs are those that it had at equal tokens.
-            runs.append((same[0] if same else key | runner()(name, learning_rate, seed, share)) | {"phase": phase})
+            found = same[0] if same else runner()(name, learning_rate, seed, share, phase == "equal tokens")
+            runs.append(key | found | {"phase": phase})
             same.append(runs[-1])
             save()
             print(json.dumps(runs[-1]), file=sys.stderr, flush=True)
         return same[-1]
 
-    run_all(list(arms), settings["learning_rates"], arguments.seeds, run)
+    run_all(list(arms), setup, arguments.seeds, run)
     save()
     return markdown(settings, runs, parameters)
 

@@ -18,10 +18,35 @@ class Setup:
     cudnn: bool = False
     rows: int = 16
     length: int = 2048
+    loss_chunk: int = 8192
     train_bytes: int = 200_000_000
     val_bytes: int = 4_000_000
     distances: tuple[int, ...] = (64, 256, 1024, 2048, 4096, 8192)
+    probe_rows: int = 16
+    """Rows for each recall task and distance. It is a multiple of `rows`."""
+    learning_rates: tuple[float, ...] = (0.003, 0.006, 0.012)
+    tuning_share: float = 1.0
+    """The share of a pass that a tuning run takes."""
+    timed_seeds: int | None = None
+    """Most seeds that run at equal time."""
 
+
+CPU = Setup(
+    model=ModelConfig(vocab_size=4096, width=64, layers=2, mlp_width=128, head_size=32, state_size=16),
+    # With the cells of `base`, its votes are as good as those of `base`, from a quarter of the groups.
+    htm=dataclasses.replace(HtmConfig.tiny(), cells=32),
+    dtype="float32",
+    rows=2,
+    length=1024,
+    loss_chunk=256,
+    train_bytes=2_400_000,
+    val_bytes=800_000,
+    distances=(64, 512, 2048, 8192),
+    probe_rows=4,
+    learning_rates=(0.006, 0.012, 0.024),
+    tuning_share=1 / 3,
+    timed_seeds=1,
+)
 
 TOY = Setup(
     model=ModelConfig(vocab_size=512, width=32, layers=2, mlp_width=64, head_size=32, state_size=16),
@@ -36,6 +61,7 @@ TOY = Setup(
     train_bytes=60_000,
     val_bytes=10_000,
     distances=(64, 256),
+    probe_rows=4,
 )
 
 

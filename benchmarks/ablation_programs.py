@@ -1,5 +1,6 @@
-"""The three programs of a model shape. The seed, the learning rate and the votes are arguments, so runs share them."""
+"""The programs of a model shape. The seed, the learning rate and the votes are arguments, so runs share them."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,6 @@ from hydra_jax.model.language_model import LanguageModel, outline, weights_of
 from hydra_jax.training.optimizer import apply_gradients, make_optimizer
 
 RECIPE = hydra_jax.preset("tiny").optimizer
-LOSS_CHUNK = 8192
 
 
 class Programs(NamedTuple):
@@ -23,7 +23,9 @@ class Programs(NamedTuple):
     step: Any
     """state, tokens, recall, learning rate -> state"""
     score: Any
-    """weights, (validation rows, recall), (probe rows, recall) -> each token's loss, guesses for the probes' ends"""
+    """weights, validation rows, recall -> each token's loss"""
+    guess: Any
+    """weights, probe rows, recall -> the most likely tokens at the rows' ends"""
 
 
 def backend_of(setup, model):
@@ -50,27 +52,24 @@ def lower_programs(setup, model, branch, bos, validation, probes):
             network, features, mixture = read(weights, tokens, recalled)
             scored = tokens[:, 1:] != bos
             shares = scored / jnp.maximum(scored.sum(), 1)
-            return network.loss(features, mixture, tokens[:, 1:], shares, chunk=LOSS_CHUNK)
+            return network.loss(features, mixture, tokens[:, 1:], shares, chunk=setup.loss_chunk)
 
         gradients = jax.grad(mean_loss)(state[0])
         norm = optax.tree.norm(gradients)
         gradients = optax.tree.scale(jnp.minimum(1, RECIPE.clip_norm / norm), gradients)
         return apply_gradients(config, *state, gradients, learning_rate / RECIPE.learning_rate, jnp.isfinite(norm))
 
-    def score(weights, validation, probes):
-        def losses(tokens, recalled):
-            network, features, mixture = read(weights, tokens, recalled)
-            return network.token_losses(features, mixture, tokens[:, 1:], chunk=LOSS_CHUNK)
+    def score(weights, tokens, recalled):
+        network, features, mixture = read(weights, tokens, recalled)
+        return network.token_losses(features, mixture, tokens[:, 1:], chunk=setup.loss_chunk)
 
-        def guesses(tokens, recalled):
-            network, features, mixture = read(weights, tokens, recalled, SPAN)
-            return network.logits(features, mixture).argmax(-1)
+    def guess(weights, tokens, recalled):
+        network, features, mixture = read(weights, tokens, recalled, SPAN)
+        return network.logits(features, mixture).argmax(-1)
 
-        def in_batches(function, inputs):
-            batches = jax.tree.map(lambda x: x.reshape(-1, setup.rows, *x.shape[1:]), inputs)
-            return jax.lax.collapse(jax.lax.map(lambda batch: function(*batch), batches), 0, 2)
-
-        return in_batches(losses, validation), in_batches(guesses, probes)
+    def in_batches(function, weights, *inputs):
+        batches = jax.tree.map(lambda x: x.reshape(-1, setup.rows, *x.shape[1:]), inputs)
+        return jax.lax.collapse(jax.lax.map(lambda batch: function(weights, *batch), batches), 0, 2)
 
     def inputs(rows, columns):
         tokens, each = jax.ShapeDtypeStruct((rows, columns), jnp.int32), (rows, columns - 1)
@@ -84,4 +83,5 @@ def lower_programs(setup, model, branch, bos, validation, probes):
     state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first.out_info)
     rate = jax.ShapeDtypeStruct((), jnp.float32)
     yield jax.jit(step, donate_argnums=0).lower(state, *inputs(setup.rows, setup.length + 1), rate)
-    yield jax.jit(score).lower(state[0], inputs(*validation.shape), inputs(*probes.shape))
+    for function, rows in ((score, validation), (guess, probes)):
+        yield jax.jit(functools.partial(in_batches, function)).lower(state[0], *inputs(*rows.shape))

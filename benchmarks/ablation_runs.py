@@ -20,7 +20,7 @@ class Batch(NamedTuple):
 
 
 class Runner:
-    """Call it with an arm's name, a learning rate, a seed and a share of one pass, for that run's results."""
+    """Call it with an arm's name, a learning rate, a seed, a share of one pass and whether to test recall."""
 
     def __init__(self, setup, arms, corpus):
         self.setup, self.arms = setup, arms
@@ -30,8 +30,10 @@ class Runner:
         self.repeats = repeated_bigrams(self.validation, self.bos)
         ordinary = np.flatnonzero(self.tokenizer.token_bytes)
         text = self.validation[:, 1:].ravel()
-        self.probes = recall_tasks.make_probes(text, ordinary, self.bos, setup.distances, setup.rows)
-        self.scored_rows = self.validation, self.probes.tokens.reshape(-1, self.probes.tokens.shape[-1])
+        self.probes = recall_tasks.make_probes(text, ordinary, self.bos, setup.distances, setup.probe_rows)
+        self.probe_rows = self.probes.tokens.reshape(-1, self.probes.tokens.shape[-1])
+        # Other processes stretch a CPU run's wall time, but not its own CPU time.
+        self.clock = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
 
         # XLA compiles outside the interpreter's lock, so the programs, the text and the retinas are made side by side.
         with ThreadPoolExecutor() as pool:
@@ -43,13 +45,13 @@ class Runner:
             }
             programs = {}
             for model, branch in dict.fromkeys(map(self._shape, arms.values())):
-                lowered = lower_programs(setup, model, branch, self.bos, *self.scored_rows)
+                lowered = lower_programs(setup, model, branch, self.bos, self.validation, self.probe_rows)
                 programs[model, branch] = [pool.submit(program.compile, REPEATABLE) for program in lowered]
         self.training = training.result()
         self.fingerprints = {name: jax.device_put(retina.result().fingerprints) for name, retina in retinas.items()}
         self.programs = {shape: Programs(*(job.result() for job in jobs)) for shape, jobs in programs.items()}
 
-    def __call__(self, name, learning_rate, seed, share):
+    def __call__(self, name, learning_rate, seed, share, probe):
         programs = self.programs[self._shape(self.arms[name])]
         shuffled = np.random.default_rng(seed).permutation(self.training)
         batches = shuffled.reshape(-1, self.setup.rows, self.setup.length + 1)
@@ -58,8 +60,10 @@ class Runner:
         self._train(name, programs, batches[:1] * 2, learning_rate, seed, self.setup.htm.period - 1)
         weights, memory, seconds = self._train(name, programs, batches, learning_rate, seed, 0)
 
-        inputs = [(rows, self._recall(self.arms[name], memory, rows)) for rows in self.scored_rows]
-        losses, guesses = jax.device_get(programs.score(weights, *inputs))
+        def apply(program, rows):
+            return np.asarray(program(weights, rows, self._recall(self.arms[name], memory, rows)))
+
+        losses = apply(programs.score, self.validation)
         targets = self.validation[:, 1:]
         scored, sizes = targets != self.bos, self.tokenizer.token_bytes[targets]
         subsets = {"bpb": scored, "bpb_repeated": self.repeats, "bpb_new": scored & ~self.repeats}
@@ -68,7 +72,7 @@ class Runner:
             "seconds": seconds,
             **{key: losses[part].sum(dtype=float) / math.log(2) / sizes[part].sum() for key, part in subsets.items()},
             "repeated_share": self.repeats.sum() / scored.sum(),
-            **recall_tasks.accuracies(self.probes, guesses),
+            **(recall_tasks.accuracies(self.probes, apply(programs.guess, self.probe_rows)) if probe else {}),
         }
 
     def _train(self, name, programs, batches, learning_rate, seed, first_step):
@@ -81,12 +85,12 @@ class Runner:
         else:
             fed = ((Batch(tokens), self._recall(arm, None, tokens), None) for tokens in batches)
         jax.block_until_ready((state, batches))
-        began = time.perf_counter()
+        began = self.clock()
         for step, (batch, recalled, memory) in enumerate(fed, 1):  # noqa: B007
             rate = np.float32(learning_rate * schedule(RECIPE, step, len(batches)))
             state = programs.step(state, batch.tokens, recalled, rate)
         jax.block_until_ready((state, memory))
-        return state[0], memory, time.perf_counter() - began
+        return state[0], memory, self.clock() - began
 
     def _recall(self, arm, memory, rows):
         if arm.memory is None:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import ablation, ablation_ngram, parity, recall_tasks
-from benchmarks.ablation_arms import Setup, arms_of
+from benchmarks.ablation_arms import CPU, Setup, arms_of
 from benchmarks.ablation_runs import repeated_bigrams
 from hydra_jax.model.size import parameter_count
 
@@ -61,8 +61,9 @@ def test_the_recall_tasks_can_be_solved_only_from_their_distance():
     assert all(row[0] == BOS and BOS not in row[-64 - recall_tasks.SPAN :] for row in rows)
 
 
-def test_the_arms_are_of_equal_size():
-    backbone, *others = (parameter_count(arm.model, arm.memory) for arm in arms_of(Setup()).values())
+@pytest.mark.parametrize("setup", [Setup(), CPU], ids=["gpu", "cpu"])
+def test_the_arms_are_of_equal_size(setup):
+    backbone, *others = (parameter_count(arm.model, arm.memory) for arm in arms_of(setup).values())
     assert others == pytest.approx([backbone] * 5, rel=0.01)
 
 
@@ -74,16 +75,33 @@ def test_parity_is_counted_from_each_start():
         np.testing.assert_array_equal(found, np.concatenate([string.cumsum() % 2 for string in strings]))
 
 
+def test_the_cpu_size_tunes_on_short_runs_and_evens_out_the_time_for_one_seed():
+    calls = []
+
+    def made_up_run(phase, name, rate, seed, share):
+        calls.append((phase, name, rate, seed, share))
+        return {"arm": name, "learning_rate": rate, "bpb": rate if name == "a" else -rate, "seconds": 1 + (name == "b")}
+
+    ablation.run_all(["a", "b"], CPU, 3, made_up_run)
+    assert calls == [
+        *(("tuning", name, rate, 0, 1 / 3) for rate in (0.012, 0.006, 0.024) for name in "ab"),
+        *(("equal tokens", *best, seed, 1) for seed in (1, 2, 3) for best in (("a", 0.006), ("b", 0.024))),
+        ("equal time", "a", 0.006, 1, 1),
+        ("equal time", "b", 0.024, 1, 0.5),
+    ]
+
+
 def test_it_tunes_evens_out_the_time_and_resumes(micro_corpus, tmp_path, monkeypatch):
     calls = []
 
-    def made_up_run(name, rate, seed, share):
+    def made_up_run(name, rate, seed, share, probe):
         calls.append((name, rate, seed, share))
         if len(calls) == 25:
             raise KeyboardInterrupt
         best, seconds = (0.012, 4.0) if name == "Transformer" else (0.006, 1.0)
         bpb = math.nan if rate == 0.003 else 2 - 0.2 * (name == "HTM") + abs(rate - best) + (seed - 2) / 100
-        scores = dict.fromkeys(("bpb", "bpb_repeated", "bpb_new"), bpb) | dict.fromkeys(recall_tasks.TASKS, (1, 0.5))
+        scores = dict.fromkeys(("bpb", "bpb_repeated", "bpb_new"), bpb)
+        scores |= dict.fromkeys(recall_tasks.TASKS if probe else (), (1, 0.5))
         return scores | {"tokens": round(100 * share), "seconds": seconds * share, "repeated_share": 0.25}
 
     monkeypatch.setattr(ablation, "Runner", lambda *_: made_up_run)
@@ -97,6 +115,7 @@ def test_it_tunes_evens_out_the_time_and_resumes(micro_corpus, tmp_path, monkeyp
     assert calls[-3:] == [("Transformer", 0.012, seed, 0.25) for seed in (1, 2, 3)]
     table = (tmp_path / "table.md").read_text()
     assert table.count("| HTM | 3 | 100 | 1.00 ± 0.00 | 1.8000 ± 0.0100 | -10.00% |") == 2
+    assert table.count("| HTM | 100 ± 0 | 50 ± 0 |") == 2
     assert "| Transformer | 3 | 25 | 1.00 ± 0.00 |" in table
     assert "| Transformer | 1,000 | nan | 1.9860 | 1.9800 | 0.012 (at the edge) |" in table
 
