@@ -16,7 +16,7 @@ from . import cache
 from .blend import Blend, Entry, read_blend
 from .config import DataConfig
 from .errors import DataError, check_format
-from .files import DataFile, Listing
+from .files import DataFile, Listing, first_few, summary
 from .locate import locate
 from .readers import MAX_DOCUMENT_BYTES, read_blocks
 from .source import Source
@@ -49,15 +49,15 @@ class Corpus:
         lines = []
         for entry, source in zip(self._blend.entries, self._sources, strict=True):
             weights = f" {entry.name} (weight {' then '.join(f'{weight:g}' for weight in entry.weights)})"
-            lines.append(f"train{weights if len(self._sources) > 1 else ''}: {_summary(source.files)}")
+            lines.append(f"train{weights if len(self._sources) > 1 else ''}: {summary(source.files)}")
         for part in self._validation:
             if isinstance(part, Source):
-                lines.append(f"validation: {_summary(part.files)}")
+                lines.append(f"validation: {summary(part.files)}")
         if carved := [text for part in self._validation if isinstance(part, list) for text in part]:
             size = sum(len(text.encode()) for text in carved)
             lines.append(f"validation: {len(carved):,} texts ({size:,} bytes) carved from the data, never trained on")
         for why in dict.fromkeys(self._left_out.values()):
-            lines.append(f"left out ({why}): {_first_few([path for path, w in self._left_out.items() if w == why])}")
+            lines.append(f"left out ({why}): {first_few([path for path, w in self._left_out.items() if w == why])}")
         return lines + [f"pinned: {name} at {commit}" for name, commit in self.identity["revisions"].items()]
 
     def sample(self, max_bytes: int) -> list[str]:
@@ -107,7 +107,7 @@ def open_corpus(config: DataConfig, identity: dict[str, Any] | None = None) -> C
             log.warning(
                 "Training on %s: only names that start with val or test are held out. "
                 "To keep such files out, rename them or give a narrower glob.",
-                _first_few(splits),
+                first_few(splits),
             )
         source = Source(entry.path, tuple(files or listing.train), entry.column)
         if given:
@@ -201,12 +201,3 @@ def _differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> 
             yield f"{prefix}{key} was {'added' if now else 'removed'}"
         elif was != now:
             yield f"{prefix}{key} was {was}, is {now}"
-
-
-def _summary(files: Sequence[DataFile]) -> str:
-    size = sum(file.size for file in files)
-    return f"{_first_few([file.path for file in files])} ({size / 1e6:,.1f} MB)"
-
-
-def _first_few(paths: list[str]) -> str:
-    return ", ".join(paths) if len(paths) <= 3 else f"{paths[0]} ... {paths[-1]}, {len(paths):,} files"

@@ -4,7 +4,7 @@ import glob
 import io
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -76,6 +76,8 @@ def list_local(spec: str) -> Listing:
     """Resolves a file, a folder or a glob. A path that exists is never read as a pattern."""
     path = expand(spec)
     try:
+        if spec and _holds_model(path):
+            raise DataError(f"{spec} holds a model, not text. A model goes to --checkpoint or --init-from.")
         if spec and path.is_dir():
             return sort_out(spec, [_local(found, path) for found in _walk(path)])
         if path.is_file():
@@ -137,6 +139,15 @@ def sort_out(spec: str, files: list[DataFile], *, pattern: bool = False) -> List
     return listing
 
 
+def summary(files: Sequence[DataFile]) -> str:
+    size = sum(file.size for file in files)
+    return f"{first_few([file.path for file in files])} ({size / 1e6:,.1f} MB)"
+
+
+def first_few(paths: list[str]) -> str:
+    return ", ".join(paths) if len(paths) <= 3 else f"{paths[0]} ... {paths[-1]}, {len(paths):,} files"
+
+
 def _run_folders(files: list[DataFile]) -> tuple[str, ...]:
     """The subfolders that hold a run, as prefixes of names. Training on `.` must not read its own metrics."""
     return tuple(
@@ -144,6 +155,13 @@ def _run_folders(files: list[DataFile]) -> tuple[str, ...]:
         for file in files
         if file.name.endswith("/metrics.jsonl") and Path(file.path).with_name("tokenizer.json").is_file()
     )
+
+
+def _holds_model(folder: Path) -> bool:
+    """Whether it is a run, an import or an export, with nothing in it that looks like text."""
+    names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
+    is_ours = {"metrics.jsonl", "tokenizer.json"} <= names or {"model.safetensors", "checksums.json"} <= names
+    return is_ours and not any(format_of(name) and not name.endswith(".json") for name in names - {"metrics.jsonl"})
 
 
 def _glob(root: Path, pattern: str) -> list[Path]:

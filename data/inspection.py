@@ -40,7 +40,7 @@ class Inspection:
 def inspect(config: DataConfig) -> Inspection:
     """Reads all the text, so that the counts are exact and any bad file is found. For a Hub dataset that takes long."""
     train, validation = Inspection(), Inspection()
-    given = _evaluation_files(config.val_data, config) if config.val_data is not None else []
+    given = evaluation_files(config.val_data, config) if config.val_data is not None else []
     reserved = {file.location for file, _ in given}
     blend = read_blend(config.data, config.text_column)
     for entry, listing in zip(blend.entries, locate(blend, config.outage_seconds, {}), strict=True):
@@ -60,10 +60,11 @@ def inspect(config: DataConfig) -> Inspection:
 
 def read_documents(config: DataConfig) -> Iterator[str]:
     """Whole documents to evaluate on, in order: the validation files of `config.data`, or all of it if it has none."""
-    return _documents(_evaluation_files(config.data, config), config.data)  # A wrong path is refused here, at once.
+    return documents_in(evaluation_files(config.data, config), config.data)  # A wrong path is refused at once.
 
 
-def _documents(files: list[tuple[DataFile, str]], spec: str) -> Iterator[str]:
+def documents_in(files: list[tuple[DataFile, str]], spec: str) -> Iterator[str]:
+    """The texts of what `evaluation_files` found for `spec`."""
     empty = True
     for file, column in files:
         for block in read_blocks(file, column):
@@ -73,7 +74,8 @@ def _documents(files: list[tuple[DataFile, str]], spec: str) -> Iterator[str]:
         raise DataError(f"{spec} holds no text: it has no documents, or all are empty. Check --text-column.")
 
 
-def _evaluation_files(spec: str, config: DataConfig) -> list[tuple[DataFile, str]]:
+def evaluation_files(spec: str, config: DataConfig) -> list[tuple[DataFile, str]]:
+    """The validation files, or else all, each with its text column."""
     blend = read_blend(spec, config.text_column)
     listings = zip(blend.entries, locate(blend, config.outage_seconds, {}), strict=True)
     return [(file, entry.column) for entry, listing in listings for file in listing.validation or listing.train]

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 BOS = "<|bos|>"
 _BOS_NAMES = (BOS, "<|begin_of_text|>", "<|startoftext|>", "<bos>", "<s>", "<|endoftext|>")
+_EOS_NAMES = ("<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>")
 _ENCODE_CHARS = 1 << 18
 _SPACE = "\u2581"
 
@@ -47,6 +48,7 @@ class Pretrained:
         if BOS in ids:  # As in a file from `save_for_library`.
             special[BOS], pieces[ids[BOS]] = ids[BOS], b""
         self.bos_id: int = next((special[name] for name in _BOS_NAMES if name in special), max(pieces) + 1)
+        self.eos_id: int = next((special[name] for name in _EOS_NAMES if name in special), self.bos_id)
         self.pieces = [pieces.get(i, b"") for i in range(max(*pieces, self.bos_id) + 1)]
         self._warned = False
 

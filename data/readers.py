@@ -25,6 +25,7 @@ from .text import repair
 BLOCK_BYTES = 8 << 20
 MAX_DOCUMENT_BYTES = 256 << 20
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_UNWRAP = "If the file is one JSON array, `jq -c '.[]'` puts each item on a line."
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -177,10 +178,13 @@ def _add_line(block: Block, line: bytes, column: str) -> None:
             for part in line.split(b"\r"):
                 _add_line(block, part, column)
             return
+        if source.startswith("["):
+            raise DataError(f": not valid JSON Lines. {_UNWRAP}") from None
         why = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
         raise DataError(f": not valid JSON ({why}). Each line must be one whole JSON object.") from None
     if not isinstance(record, dict):
-        raise DataError(f': not a JSON object. Each line must look like {{"{column}": "..."}}.')
+        advice = f" {_UNWRAP}" if isinstance(record, list) else ""
+        raise DataError(f': not a JSON object. Each line must look like {{"{column}": "..."}}.{advice}')
     text = record[column if column in record else _find_column(list(record), column, "")]
     if text is not None and not isinstance(text, str):
         raise DataError(f": '{column}' holds a {type(text).__name__}, not text. Fix the line, or set --text-column.")

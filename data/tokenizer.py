@@ -40,6 +40,8 @@ class Tokenizer:
         self._stored = stored
         self._engine = _Tiktoken(stored) if stored["kind"] == "tiktoken" else Pretrained(stored["tokenizer"])
         self.bos_id: int = self._engine.bos_id
+        self.eos_id: int = self._engine.eos_id
+        """The end-of-text token of a tokenizer from elsewhere. Without one, a text ends at the next BOS."""
         self.vocab_size: int = len(self._engine.pieces)
         self.token_bytes: NDArray[np.int32] = np.array([len(piece) for piece in self._engine.pieces], np.int32)
         """The length of each id's text in bytes: 0 for special and unused ids."""
@@ -93,6 +95,8 @@ class Tokenizer:
             if stored.pop("digest") != _digest(stored):
                 raise ValueError("its content does not match its digest")
             return cls(stored)
+        except json.JSONDecodeError as error:
+            raise DataError(f"{name} is not a usable tokenizer: it is not valid JSON ({error}).") from error
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DataError(f"{name} is not a usable tokenizer: {error}.") from error
 
@@ -144,6 +148,7 @@ class _Tiktoken:
         tokens = [base64.b64decode(token) for token in stored["tokens"]]
         self.pieces = tokens + [b""] * (stored["size"] - len(tokens))
         self.bos_id: int = stored["size"] - 1
+        self.eos_id = self.bos_id
         self._pattern, self._ranks = stored["pattern"], {token: rank for rank, token in enumerate(tokens)}
         self._local = threading.local()  # Threads that share an encoding contend for its regex's scratch space.
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hydra_jax.training.dry_run import Plan
     from hydra_jax.training.metrics import Summary
 
+__version__ = "0.1.0"
 __all__ = [
     "Config",
     "HtmConfig",
@@ -40,6 +41,7 @@ def train(config: Config, *, on_metrics: Callable[[dict[str, float]], object] | 
         on_metrics: Called with each new line of metrics.jsonl, as for a live plot. The run waits for it.
     """
     began = time.perf_counter()
+    _check_config(config)
     from hydra_jax.training import loop
 
     return loop.train(config, began, on_metrics)
@@ -47,6 +49,7 @@ def train(config: Config, *, on_metrics: Callable[[dict[str, float]], object] | 
 
 def dry_run(config: Config) -> "Plan":
     """What `train` would take: parameters, sharding, memory and communication. It needs neither devices nor data."""
+    _check_config(config)
     from hydra_jax.training.dry_run import plan
 
     return plan(config)
@@ -113,3 +116,8 @@ def import_checkpoint(
     from hydra_jax import conversion
 
     return conversion.import_checkpoint(source, out, decay, tokenizer, overwrite)
+
+
+def _check_config(config: object) -> None:
+    if not isinstance(config, Config):
+        raise HydraError(f'config must be a Config, such as hydra_jax.preset("tiny"), not {config!r}.')

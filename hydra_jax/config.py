@@ -2,13 +2,11 @@
 
 import dataclasses
 import math
-import os
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from hydra_jax.config_checks import check, check_positive, check_share
-from hydra_jax.config_checks import flag as flag
+from hydra_jax.config_checks import check, check_positive, check_share, check_types, flag
 from hydra_jax.data import DataConfig
 from hydra_jax.errors import HydraError
 from hydra_jax.htm_config import HtmConfig
@@ -48,6 +46,7 @@ class OptimizerConfig:
     """Share of the steps, at the end, over which it falls linearly to zero."""
 
     def __post_init__(self) -> None:
+        check_types(self, "optimizer.")
         check_positive(self, "optimizer.", "learning_rate", "embedding_learning_rate", "clip_norm")
         check_share(self, "optimizer.", "warmup", "decay")
         for name in ("momentum", "beta1", "beta2"):
@@ -137,10 +136,8 @@ class Config(DataConfig):
     htm: HtmConfig = dataclasses.field(default_factory=HtmConfig)
 
     def __post_init__(self) -> None:
+        check_types(self, "")
         super().__post_init__()
-        for name in ("out", "init_from", "sync_cache"):
-            if (path := getattr(self, name)) is not None:
-                object.__setattr__(self, name, os.fspath(path))
         check_positive(
             self, "", *(name for name in ("profile_from", "fsdp", "hosts") if getattr(self, name) is not None)
         )
@@ -214,6 +211,11 @@ def preset(name: Preset, **changes: Any) -> Config:
     }
     if name not in presets:
         raise HydraError(f"there is no preset {name!r}: choose from {', '.join(presets)}")
+    if unknown := sorted(changes.keys() - vars(presets[name]).keys()):
+        raise HydraError(
+            f"Config has no field {unknown[0]!r}. Those of the model, the optimizer and the memory are in its `model`, "
+            "`optimizer` and `htm`: change them with dataclasses.replace."
+        )
     return dataclasses.replace(presets[name], **changes)
 
 

@@ -2,15 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import get_args
 
 from hydra_jax.config import ExportFormat, Precision
+from hydra_jax.config_checks import check_choice
 from hydra_jax.data import Tokenizer
 from hydra_jax.data.files import expand
 from hydra_jax.errors import HydraError
 from hydra_jax.formats import mamba_folder, model_folder, sealed_folder
 from hydra_jax.inference import loading
 from hydra_jax.model_config import Decay
+from hydra_jax.training import model_path
 
 
 def export(
@@ -23,8 +24,8 @@ def export(
     overwrite: bool,
 ) -> Path:
     dtype = dtype or ("float32" if format == "mamba" else "bfloat16")
-    loading.check_choice("format", format, get_args(ExportFormat))
-    loading.check_choice("dtype", dtype, get_args(Precision))
+    check_choice("format", format, ExportFormat)
+    check_choice("dtype", dtype, Precision)
     if format == "nf12" and dtype != "bfloat16":
         raise HydraError("NF12 stores bfloat16 matrices. Leave out --dtype, or export as safetensors.")
     folder = _destination(checkpoint, out, overwrite)
@@ -42,10 +43,12 @@ def import_checkpoint(
     source: str | Path, out: str | Path, decay: Decay | None, tokenizer: str | Path | Tokenizer | None, overwrite: bool
 ) -> Path:
     if decay is not None:
-        loading.check_choice("decay", decay, get_args(Decay))
+        check_choice("decay", decay, Decay)
     folder = _destination(source, out, overwrite)
-    if model_folder.is_model_folder(expand(source)):
-        raise HydraError(f"{source} needs no import. Give it to --checkpoint or --init-from as it is.")
+    path = expand(source)
+    run = path.parent.parent if model_path.is_step(path) else path
+    if model_folder.is_model_folder(path) or (model_path.is_run(run) and not mamba_folder.is_mamba_folder(path)):
+        raise HydraError(f"{source} is HYDRA's own, and needs no import. Give it to --checkpoint or --init-from.")
     stored = mamba_folder.read(os.fspath(source), decay, loading.find_tokenizer(tokenizer))
     model_folder.write(stored, folder, "float32", overwrite=overwrite)
     return folder

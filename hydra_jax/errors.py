@@ -1,5 +1,4 @@
-"""The error for things that a user can put right."""
+"""The error for things that a user can put right. It is defined in `data`, which imports nothing else of ours."""
 
-
-class HydraError(Exception):
-    """A mistake in a setting, a folder or an input. Its message names the cause and the fix."""
+from hydra_jax.data.errors import HydraError as HydraError
+from hydra_jax.data.errors import check_format as check_format

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from hydra_jax.errors import HydraError
+from hydra_jax.config_checks import check, check_types
 
 if TYPE_CHECKING:
     from pallas_kernels.temporal_memory import Rule
@@ -35,6 +35,7 @@ class RetinaConfig:
     """Seeds the retina alone, so that runs with different seeds can share one."""
 
     def __post_init__(self) -> None:
+        check_types(self, "htm.retina.")
         _check(self, "retina.", side=(2, 256), sample_bytes=(0, 2**31 - 1), snippet=(2, 4096), dimensions=(1, 4096))
         _check(self, "retina.", density=(1 / self.cells, 1), updates=(1, 10**6), batch=(1, 2**16), seed=(0, 2**31 - 1))
 
@@ -69,6 +70,7 @@ class PoolerConfig:
     """Overlap by which an update raises the threshold of a column that won twice its fair share."""
 
     def __post_init__(self) -> None:
+        check_types(self, "htm.pooler.")
         _check(self, "pooler.", groups=(1, 4096), columns=(1, 2**16), winners=(1, self.columns))
         _check(self, "pooler.", increment=(0, 1), decrement=(0, 1), boost=(0, 2), adaptation=(0, 64))
 
@@ -90,6 +92,7 @@ class HtmConfig:
     retina: RetinaConfig = dataclasses.field(default_factory=RetinaConfig)
 
     def __post_init__(self) -> None:
+        check_types(self, "htm.")
         _check(self.pooler, "pooler.", groups=(1, 32), columns=(1, 64), winners=(1, 1))
         _check(self, "", cells=(2, 32), voters=(1, self.pooler.groups), period=(1, 2**31 - 1), regions=(1, 2**16))
 
@@ -123,6 +126,5 @@ class HtmConfig:
 
 def _check(config: object, prefix: str, **ranges: tuple[float, float]) -> None:
     for name, (least, most) in ranges.items():
-        if not least <= (value := getattr(config, name)) <= most:
-            expected = least if least == most else f"between {least} and {most}"
-            raise HydraError(f"--htm.{prefix}{name.replace('_', '-')} must be {expected}, not {value}")
+        expected = str(least) if least == most else f"between {least} and {most}"
+        check(config, f"htm.{prefix}", name, least <= getattr(config, name) <= most, expected)

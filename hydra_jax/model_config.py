@@ -1,9 +1,9 @@
 """The shape of the language model. It lives outside `model/` so that the command line can parse it without JAX."""
 
 import dataclasses
-from typing import Literal, get_args
+from typing import Literal
 
-from hydra_jax.config_checks import check, check_positive, check_share
+from hydra_jax.config_checks import check, check_positive, check_share, check_types
 from hydra_jax.errors import HydraError
 
 Decay = Literal["heavy_tail", "softplus"]
@@ -48,11 +48,11 @@ class ModelConfig:
     """Use the embedding matrix as the output head."""
 
     def __post_init__(self) -> None:
+        check_types(self, "model.")
         sizes = ("vocab_size", "width", "layers", "window", "expand", "head_size", "state_size", "groups", "rank")
         check_positive(self, "model.", *sizes)
         check_share(self, "model.", "rope_fraction")
         check(self, "model.", "mlp_width", self.mlp_width >= 0, "zero or more")
-        check(self, "model.", "decay", self.decay in get_args(Decay), " or ".join(get_args(Decay)))
         if self.expand * self.width % self.head_size:
             raise HydraError(
                 f"--model.head-size ({self.head_size}) must divide --model.expand times --model.width "

@@ -34,6 +34,7 @@ def test_inspect_data_counts_the_sample(capsys):
         ("", hydra_jax.preset("tiny")),
         ("--no-htm", hydra_jax.preset("tiny", no_htm=True)),
         ("train --steps 5", hydra_jax.preset("tiny", steps=5)),
+        ("--tokens 1.5e9", hydra_jax.preset("tiny", tokens=1_500_000_000)),
         ("--backend xla --preset=base --data x", hydra_jax.preset("base", backend="xla", data="x")),
         ("--preset base --model.layers 3", hydra_jax.preset("base", model=hydra_jax.ModelConfig(layers=3))),
     ],
@@ -60,6 +61,7 @@ def test_flags_change_the_presets_defaults(finished_run, monkeypatch, capsys, ar
         ("--htm.pooler.groups 64", "--htm.pooler.groups must be between 1 and 32"),
         ("--data nowhere", "nowhere"),
         ("--data a.txt b.txt --steps 1", "Put a glob in quotes"),
+        ("generate --checkpoint run --prompt The state", 'Put it in quotes: "The state'),
         ("--init-from nowhere", "no folder {cwd}/nowhere."),
         ("--init-from nowhere/checkpoints/5", "no folder {cwd}/nowhere."),
         ("--init-from checkpoints/5", "no checkpoint checkpoints/5"),
@@ -68,7 +70,7 @@ def test_flags_change_the_presets_defaults(finished_run, monkeypatch, capsys, ar
         ("--out notes.txt", "is a file"),
         ("--out notes.txt/run", "notes.txt"),
         ("eval --checkpoint nowhere --data sample", "no folder {cwd}/nowhere."),
-        ("generate --checkpoint .", "no run in ."),
+        ("generate --checkpoint .", "no model in ."),
         ("--checkpoint run generate", "put one of those first"),
         ("--checkpoint=run --steps 5", "--init-from"),
     ],
@@ -88,6 +90,17 @@ def test_help_is_also_a_command(capsys, arguments, flag):
     with pytest.raises(SystemExit, match="0"):
         main(arguments.split())
     assert flag in capsys.readouterr().out
+
+
+def test_the_version_is_printed(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"hydra-jax {hydra_jax.__version__}\n"
+
+
+def test_a_count_that_is_not_whole_is_not_rounded(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["--steps", "2.5"])
+    assert "--steps" in capsys.readouterr().err
 
 
 def test_help_does_not_wait_for_jax():

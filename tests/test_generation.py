@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import itertools
 import random
@@ -107,7 +108,7 @@ def test_the_loop_stops_when_the_last_row_ends(model):
     prompts, sampler = [np.int32([5])] * 4, Sampler.checked(288, 1.0, None, 1.0, 0)
     ids = np.hstack(list(generation.generate(model.module, prompts, 100, sampler, bos=287)))
     end = max(set.intersection(*map(set, ids.tolist())))
-    (early,) = generation.generate(model.module, prompts, 10**9, sampler, bos=287, end=end)
+    (early,) = generation.generate(model.module, prompts, 10**9, sampler, bos=287, ends=(-1, end))
     np.testing.assert_array_equal(early, ids[:, : (ids == end).argmax(axis=1).max() + 1])
 
 
@@ -170,6 +171,15 @@ def test_text_waits_only_for_a_characters_end_or_a_possible_stop(bytewise):
     pieces = [piece for (piece,) in continuations(blocks, 1, bytewise, ["<end>"])]
     assert pieces == ["a", "", "é", "", "", "<e", "", "", "", ""]
     assert next(blocks) == ord("z")
+
+
+def test_a_text_ends_at_the_end_of_text_token_of_a_tokenizer_from_elsewhere(model):
+    (ids,) = model.generate_tokens([[model.tokenizer.bos_id, *model.tokenizer.encode(PROMPT)]], 12)
+    other = copy.copy(model.tokenizer)
+    other.eos_id = ids[4]
+    wanted = other.decode(ids[: ids.index(ids[4])])
+    assert wanted != model.generate([PROMPT], 12)[0]
+    assert TrainedModel(model.module, other, model.length).generate([PROMPT], 12) == [wanted]
 
 
 def test_each_row_ends_at_its_own_stop(model):

@@ -193,8 +193,8 @@ def test_the_third_trains_again_in_the_same_kernel_and_shows_the_memory_at_work(
     assert plots(cells) == 3
     kernel.run_code(IN_THE_NAME)
     # The micro memory is too small to keep all of the name.
-    assert kernel.value("float(np.mean(successors[again, log_votes[again].argmax(-1)] == tokens[again + 1]))") > 0.5
-    assert kernel.value("float(anomaly[again].mean() / anomaly[new].mean())") < 0.75
+    assert kernel.value("float(np.mean(trace.recalled[again] == trace.tokens[again]))") > 0.5
+    assert kernel.value("float(trace.anomaly[again - 1].mean() / trace.anomaly[new - 1].mean())") < 0.75
     assert kernel.value("float(saved[again].mean())") > 0.5
 
 

@@ -1,6 +1,4 @@
-import re
 import shutil
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -53,6 +51,20 @@ def test_the_losses_agree_with_the_logits_where_the_memory_votes(model):
     graph, _ = outline(module.config, module.branch)
     losses = token_losses(graph, weights_of(module), module.codes, tokens, model.tokenizer.bos_id, ONE_DEVICE)
     np.testing.assert_allclose(losses, wanted, atol=1e-5)
+
+
+def test_a_trace_of_the_memory_agrees_with_the_logits_and_sees_a_repeat(model):
+    text = "QZJ7XK!PV2" * 4
+    trace, ids = model.trace_memory(text), model.tokenizer.encode_documents([text])
+    assert trace.tokens.tolist() == list(text.encode())
+    logits = np.asarray(model.logits([ids[:-1]] * 4))[0]
+    np.testing.assert_allclose(trace.loss, -logits[np.arange(40), trace.tokens], atol=1e-5)
+    np.testing.assert_array_equal(trace.columns, np.asarray(model.module.codes)[trace.tokens])
+    assert (trace.recalled[:11].tolist(), trace.gate[:11].max()) == ([-1] * 11, 0)
+    np.testing.assert_allclose(trace.loss[:11], trace.backbone_loss[:11], atol=1e-5)
+    np.testing.assert_array_equal(trace.recalled[11:], trace.tokens[11:])
+    assert trace.loss[20:].mean() < 0.5 * trace.backbone_loss[20:].mean()
+    assert trace.anomaly[20:].max() < trace.anomaly[:10].min()
 
 
 def test_later_tokens_leave_the_whole_models_earlier_logits_bit_identical(model):
@@ -108,6 +120,7 @@ def test_samples_follow_the_seed_and_the_distribution(model):
         (lambda model: model.logits([[288]]), "id 288 is outside the vocabulary"),
         (lambda model: model.generate_tokens([[-1]]), "id -1 is outside the vocabulary"),
         (lambda model: model.generate_tokens([[]]), "not empty"),
+        (lambda model: model.trace_memory(""), "not empty"),
         (lambda model: model.generate("text"), "list of strings"),
         (lambda model: model.generate(["text"], temperature=-1), "temperature"),
         (lambda model: model.generate(["text"], max_tokens=-1), "max_tokens"),
@@ -144,9 +157,3 @@ def test_another_runs_tokenizer_is_refused(finished_run, tmp_path):
     Tokenizer.train(DOCUMENTS, 288).save(run / "tokenizer.json")
     with pytest.raises(HydraError, match="not the tokenizer that this run was trained with"):
         hydra_jax.load(run)
-
-
-def test_a_folder_inside_a_run_points_to_the_run(finished_run):
-    run = finished_run[0].out
-    with pytest.raises(HydraError, match=re.escape(f"Give {run},")):
-        hydra_jax.load(Path(run, "checkpoints"))

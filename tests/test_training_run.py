@@ -7,11 +7,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from micro_run import exact_metrics, micro_config, read_metrics, saved_steps
+from micro_run import WORDS, exact_metrics, micro_config, read_metrics, saved_steps
 
 import hydra_jax
 from hydra_jax import HydraError
-from hydra_jax.data import Batches, OutageError, open_corpus
+from hydra_jax.data import Batches, OutageError, Tokenizer, open_corpus
 from hydra_jax.htm import Retina
 from hydra_jax.inference import loading
 from hydra_jax.mesh.hosts import Hosts
@@ -198,6 +198,7 @@ def test_an_import_starts_a_run_and_gains_the_memory(finished_run, tmp_path, mon
     with pytest.raises(HydraError, match=r"has no tokenizer.*--tokenizer"):
         hydra_jax.train(config)
 
+    Tokenizer.train(WORDS * 9, 280).save(tmp_path / "tokenizer.json")  # The official vocabularies are padded too.
     config = dataclasses.replace(config, tokenizer=tmp_path / "tokenizer.json")
     monkeypatch.setattr(loop, "schedule", lambda options, step, steps: 0.0)
     hydra_jax.train(config)

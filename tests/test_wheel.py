@@ -16,6 +16,7 @@ import data, hydra_jax.data, pallas_kernels
 site = os.environ["PYTHONPATH"]
 assert data.OWNER == "user" and all(m.__file__.startswith(site) for m in (hydra_jax.data, pallas_kernels))
 (distribution,) = importlib.metadata.distributions(path=[site])
+assert distribution.version == hydra_jax.__version__
 sys.exit(distribution.entry_points["hydra-jax"].load()())
 """
 

@@ -6,8 +6,9 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from hydra_jax import data
+from hydra_jax import __version__
 from hydra_jax.cli import convert, evaluate, generate, inspect_data, train
+from hydra_jax.cli.parsing import PROGRAM
 from hydra_jax.errors import HydraError
 
 
@@ -22,6 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "import": convert.run_import,
         "export": convert.run_export,
     }
+    if arguments == ["--version"]:
+        print(PROGRAM, __version__)
+        return 0
     if arguments[:1] == ["help"]:
         arguments = [*arguments[1:], "--help"]
     name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "train"
@@ -49,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _explain(error: Exception) -> str | None:
     """The message for an error that the user can put right, or None for a bug."""
-    if isinstance(error, HydraError | data.DataError | OSError):
+    if isinstance(error, HydraError | OSError):
         return str(error)
     from pallas_kernels.backends import UnsupportedError
 

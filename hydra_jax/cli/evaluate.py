@@ -7,6 +7,8 @@ from typing import Any
 
 from hydra_jax import data
 from hydra_jax.cli.parsing import ModelFlags, parse, print_fields
+from hydra_jax.data import inspection
+from hydra_jax.data.files import summary
 from hydra_jax.errors import HydraError
 
 
@@ -45,10 +47,11 @@ def _score_text(flags: _Eval, source: str) -> dict[str, Any]:
     for name in ("include_path", "limit", "num_fewshot"):
         if getattr(flags, name) is not None:
             raise HydraError(f"--{name.replace('_', '-')} applies only to --tasks. Leave it out with --data.")
-    documents = data.read_documents(data.DataConfig(data=source, text_column=flags.text_column))
+    config = data.DataConfig(data=source, text_column=flags.text_column)
+    files = inspection.evaluation_files(source, config)
     model = flags.load()
-    print(f"Scoring the val* files of {source}, or if it has none all of it, trained on or not.", file=sys.stderr)
-    return dataclasses.asdict(model.evaluate(documents, flags.batch))
+    print(f"Scoring all of {summary([file for file, _ in files])}.", file=sys.stderr)
+    return dataclasses.asdict(model.evaluate(inspection.documents_in(files, source), flags.batch))
 
 
 def _run_tasks(flags: _Eval) -> dict[str, Any]:

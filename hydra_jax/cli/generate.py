@@ -9,7 +9,7 @@ from hydra_jax.cli.parsing import ModelFlags, parse
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Generate(ModelFlags):
-    """Continues a prompt with a run's newest checkpoint, and prints the continuation as it grows."""
+    """Continues a prompt, and prints the continuation as it grows."""
 
     prompt: str = ""
     """The start of the document."""

@@ -1,5 +1,6 @@
 """What the commands share: parsing flags, opening a model and printing fields."""
 
+import contextlib
 import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
@@ -34,14 +35,39 @@ class ModelFlags:
         return hydra_jax.load(self.checkpoint, self.dtype, backend=self.backend, tokenizer=self.tokenizer)
 
 
+def _integer(words: list[str]) -> int:
+    """Takes 1e9 too."""
+    with contextlib.suppress(ValueError):
+        return int(words[0])
+    with contextlib.suppress(ValueError):
+        if (number := float(words[0])).is_integer():
+            return int(number)
+    raise ValueError(f"{words[0]!r} is not a whole number, such as 1000 or 1e9")
+
+
+_INTEGER = tyro.constructors.PrimitiveConstructorSpec[int](
+    nargs=1,
+    metavar="INT",
+    instance_from_str=_integer,
+    is_instance=lambda value: isinstance(value, int),
+    str_from_instance=lambda value: [str(value)],
+)
+
+
 def parse[T](flags: type[T], command: str, arguments: list[str], **options: Any) -> T:
     for name, first, second in zip(arguments, arguments[1:], arguments[2:], strict=False):
-        if name in ("--data", "--val-data") and not first.startswith("-") and not second.startswith("-"):
+        if first.startswith("-") or second.startswith("-"):
+            continue
+        if name in ("--data", "--val-data"):
             raise HydraError(
                 f"{name} takes one source, not {first}, {second}, ... Put a glob in quotes: 'texts/*.txt'."
             )
+        if name == "--prompt":
+            raise HydraError(f'--prompt takes one text. Put it in quotes: "{first} {second} ...".')
+    registry = tyro.constructors.ConstructorRegistry()
+    registry.primitive_rule(lambda field: _INTEGER if field.type is int else None)
     style = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
-    parsed: T = tyro.cli(flags, prog=f"{PROGRAM} {command}", args=arguments, config=style, **options)
+    parsed: T = tyro.cli(flags, prog=f"{PROGRAM} {command}", args=arguments, config=style, registry=registry, **options)
     return parsed
 
 

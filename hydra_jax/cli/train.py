@@ -17,7 +17,8 @@ INTERRUPTED = "Interrupted. The same command resumes from the last checkpoint."
 EXIT_SECONDS = 20.0
 DESCRIPTION = """Trains a Mamba-3 language model. The same command again resumes the run.
 
-The other commands, each with its own --help, are eval, generate, inspect-data, import and export."""
+The other commands, each with its own --help, are eval, generate, inspect-data, import and export.
+--version prints the release."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

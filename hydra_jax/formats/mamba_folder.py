@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import constants, errors, hf_hub_download
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined, unused-ignore]
 
-from hydra_jax.data import DataError, Tokenizer
+from hydra_jax.data import Tokenizer
 from hydra_jax.data.files import expand
 from hydra_jax.errors import HydraError
 from hydra_jax.formats import mamba_config, mamba_ssm, sealed_folder, tensors, torch_file
@@ -34,6 +34,8 @@ def is_mamba_folder(path: Path) -> bool:
 
 def read(source: str, decay: Decay | None, tokenizer: Tokenizer | None) -> StoredModel:
     """Reads a folder or a Hub model. Given no tokenizer, it takes the one beside the weights, if there is one."""
+    if "://" in source and not source.startswith("hf://"):
+        raise HydraError(f"Cannot read {source}. Download it, or give hf://OWNER/NAME for a model on the Hub.")
     find = _in_folder(expand(source)) if _is_local(source) else _on_hub(source)
     if (path := find(CONFIG)) is None:
         raise HydraError(f"{source} has no {CONFIG}. Give a mamba_ssm model's own folder, or its name on the Hub.")
@@ -54,7 +56,7 @@ def read(source: str, decay: Decay | None, tokenizer: Tokenizer | None) -> Store
     if path := find(TOKENIZER):
         try:
             return stored.with_tokenizer(Tokenizer.load(path))
-        except (DataError, HydraError) as error:
+        except HydraError as error:
             log.warning("Leaving out the %s of %s. %s", TOKENIZER, source, error)
     return stored
 

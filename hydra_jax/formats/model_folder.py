@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hydra_jax.data import Tokenizer
-from hydra_jax.errors import HydraError
+from hydra_jax.errors import HydraError, check_format
 from hydra_jax.formats import nf12, sealed_folder, tensors
 from hydra_jax.formats.tensors import BFLOAT16, Tensors
 from hydra_jax.htm_config import HtmConfig
@@ -154,7 +154,4 @@ def _check_format(path: Path) -> None:
         version = int(json.loads((path / SETTINGS).read_bytes())["format"])
     except (FileNotFoundError, ValueError, KeyError, TypeError, OverflowError):
         return  # The checksums will name the file.
-    if version > FORMAT:
-        raise HydraError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT}. Upgrade hydra-jax."
-        )
+    check_format(path, version, FORMAT)

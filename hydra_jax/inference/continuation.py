@@ -22,7 +22,7 @@ def continuations(
 
 
 class _Continuation:
-    """Text that ends at the next document or before a stop string. It is the same however the ids are cut up.
+    """Text that ends with its document or before a stop string. It is the same however the ids are cut up.
 
     Attributes:
         ended: Whether later ids add nothing.
@@ -39,8 +39,9 @@ class _Continuation:
         """The text that these ids settle. A part of a character, or what may begin a stop string, waits for more."""
         if self.ended:
             return ""
-        if self._tokenizer.bos_id in ids:
-            ids, last = ids[: ids.index(self._tokenizer.bos_id)], True
+        for end in (self._tokenizer.bos_id, self._tokenizer.eos_id):
+            if end in ids:
+                ids, last = ids[: ids.index(end)], True
         text = self._held + self._decoder.decode(self._tokenizer.decode_bytes(ids), final=last)
         matches = [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]
         if matches or last:

@@ -37,12 +37,12 @@ def generate(
     sampler: Sampler,
     *,
     bos: int,
-    end: int = NO_TOKEN,
+    ends: tuple[int, int] = (NO_TOKEN, NO_TOKEN),
     block: int = MAX_BLOCK,
 ) -> Iterator[NDArray[np.int32]]:
     """Up to `count` new ids after each prompt, as arrays of [rows, at most `block`]. Each is computed when asked for.
 
-    `bos` starts a document. The ids stop early once every row has had `end`.
+    `bos` starts a document. The ids stop early once every row has had one of `ends`.
     """
     if not prompts or not count:
         return
@@ -50,11 +50,11 @@ def generate(
     context, ended = prefill(model, prompts, bos), np.zeros(len(prompts), bool)
     for first in range(0, count, block):
         size = min(block, count - first)
-        context, new = _decode(model, context, sampler, ended, bos, end, first, size)
+        context, new = _decode(model, context, sampler, ended, bos, ends, first, size)
         ids = np.asarray(new)
         ids = ids[:, ids[0] != NO_TOKEN]
         yield ids
-        ended = ended | (ids == end).any(axis=1)
+        ended = ended | np.isin(ids, ends).any(axis=1)
         if ended.all():
             return
 
@@ -112,7 +112,7 @@ def _decode(
     sampler: Sampler,
     ended: Bool[Array, " rows"],
     bos: int,
-    end: int,
+    ends: tuple[int, int],
     first: int,
     size: int,
 ) -> tuple[Context, Int[Array, "rows block"]]:
@@ -127,7 +127,7 @@ def _decode(
         logits, states, regions = step(model, context)
         token = sampler.pick(logits, first + index)
         context = Context(token, token == bos, states, regions)
-        return index + 1, ended | (token == end), context, new.at[:, index].set(token)
+        return index + 1, ended | (token == ends[0]) | (token == ends[1]), context, new.at[:, index].set(token)
 
     new = jnp.full((len(ended), MAX_BLOCK), NO_TOKEN, jnp.int32)
     *_, context, new = jax.lax.while_loop(is_unfinished, advance, (jnp.int32(0), ended, context, new))

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from rich.console import Console
 from rich.progress import Progress
 
+from hydra_jax.console import stderr_console
 from hydra_jax.errors import HydraError
 from hydra_jax.inference import scoring
 from hydra_jax.inference.trained_model import TrainedModel
@@ -116,7 +116,7 @@ def _generation_options(asked: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    console = Console(stderr=True)
+    console = stderr_console()
     with Progress(console=console, transient=True, disable=not (console.is_interactive or console.is_jupyter)) as bar:
         task = bar.add_task(label, total=total)
         yield lambda amount: bar.advance(task, amount)

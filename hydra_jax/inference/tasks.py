@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from hydra_jax.data.files import expand
 from hydra_jax.errors import HydraError
 from hydra_jax.inference import harness
 from hydra_jax.inference.trained_model import TrainedModel
@@ -84,7 +85,7 @@ def _find(tasks: Sequence[str], include_path: str | Path | None) -> Any:
     """A task manager that knows all the names."""
     from lm_eval.tasks import TaskManager
 
-    folder = None if include_path is None else Path(include_path).expanduser()
+    folder = None if include_path is None else expand(include_path)
     if folder is not None and not folder.is_dir():
         raise HydraError(f"{folder} is not a folder. Give the one that holds your tasks' .yaml files.")
     own = TaskManager(include_path=folder, include_defaults=False)

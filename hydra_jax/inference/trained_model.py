@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from hydra_jax.compilation import REPEATABLE
 from hydra_jax.data import Tokenizer
 from hydra_jax.errors import HydraError
-from hydra_jax.inference import evaluation, generation
+from hydra_jax.inference import evaluation, generation, memory_trace
 from hydra_jax.inference.continuation import continuations
 from hydra_jax.inference.sampling import Sampler
 from hydra_jax.model import LanguageModel
@@ -24,7 +24,7 @@ class TrainedModel:
     """Scores and continues text. Wherever `tokenizer.bos_id` occurs, a new document starts with no context.
 
     Attributes:
-        module: The Flax NNX model.
+        module: The Flax NNX model. It is internal, and may change from one release to the next.
         tokenizer: The model's tokenizer. An import may have none: it then takes only ids, and none starts a document.
         length: The length of the rows that the model was trained on.
     """
@@ -56,7 +56,7 @@ class TrainedModel:
         seed: int = 0,
         stop: Sequence[str] = (),
     ) -> list[str]:
-        """Continues each prompt as the start of a document, for `max_tokens` or until the model starts another.
+        """Continues each prompt as the start of a document, for `max_tokens` or until the model ends it.
 
         Args:
             prompts: The texts, which run as one batch.
@@ -104,6 +104,14 @@ class TrainedModel:
         blocks = list(generation.generate(self.module, ids, _count(max_tokens), sampler, bos=self._bos))
         return np.hstack(blocks).tolist() if blocks else [[] for _ in ids]
 
+    def trace_memory(self, text: str) -> memory_trace.MemoryTrace:
+        """What the memory sees, recalls and saves at each token of one document. Each new length compiles."""
+        if self.module.branch is None:
+            raise HydraError("This model has no memory: it is an import, or was trained or exported with --no-htm.")
+        if not isinstance(text, str) or not text:
+            raise HydraError(f"text must be one string that is not empty, not {text!r}.")
+        return memory_trace.trace(self.module, self.require_tokenizer().encode_documents([text]))
+
     def require_tokenizer(self) -> Tokenizer:
         """The tokenizer, or an error that says how to attach one."""
         if self.tokenizer is None:
@@ -131,7 +139,8 @@ class TrainedModel:
         encoded = ([bos, *tokenizer.encode(prompt)] for prompt in _strings(prompts, "prompts"))
         ids = [self._ids(prompt, "Each prompt", ["length"]) for prompt in encoded]
         block = WATCHED_BLOCK if streaming or stop else generation.MAX_BLOCK
-        blocks = generation.generate(self.module, ids, _count(max_tokens), sampler, bos=bos, end=bos, block=block)
+        ends = bos, tokenizer.eos_id
+        blocks = generation.generate(self.module, ids, _count(max_tokens), sampler, bos=bos, ends=ends, block=block)
         return continuations(blocks, len(ids), tokenizer, stop)
 
     def _ids(self, tokens: ArrayLike, name: str, axes: list[str]) -> NDArray[np.int32]:

@@ -17,6 +17,7 @@ from huggingface_hub import constants
 
 from hydra_jax import compilation
 from hydra_jax.data import cache
+from hydra_jax.data.files import expand
 from hydra_jax.errors import HydraError
 from hydra_jax.training import cache_transfer
 
@@ -144,4 +145,4 @@ def _checked(remote: str) -> str:
         return f"hf://{match[1]}"
     if not remote or re.match(r"hf:|\w+://", remote):
         raise HydraError(f"--sync-cache takes hf://OWNER/NAME or a folder, not {remote!r}.")
-    return os.path.expanduser(remote)  # noqa: PTH111  (Path's raises for an unknown user)
+    return str(expand(remote))

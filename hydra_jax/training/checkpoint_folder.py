@@ -16,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from hydra_jax.errors import HydraError
+from hydra_jax.errors import HydraError, check_format
 from hydra_jax.formats.sealed_folder import CHECKSUMS, checksum, sync
-from hydra_jax.training.run_folder import CHECKPOINTS, check_format, read_record
+from hydra_jax.training.run_folder import CHECKPOINTS, FORMAT
 
 log = logging.getLogger(__name__)
 
@@ -48,35 +48,17 @@ def newest_whole(folder: Path, unneeded: Collection[str] = ()) -> int | None:
     """The newest checkpoint that is whole but for the `unneeded` items, or None if the run has saved none yet."""
     damaged: list[str] = []
     for step in reversed(steps_in(folder)):
-        if (fault := _fault(path_of(folder, step), unneeded)) is None:
+        if (found := fault(path_of(folder, step), unneeded)) is None:
             if damaged:
                 log.warning("%s. Using the checkpoint of step %d.", "; ".join(damaged), step)
             return step
-        damaged.append(fault)
+        damaged.append(found)
     if damaged:
         raise HydraError(
             f"The run has no whole checkpoint: {'; '.join(damaged)}. Restore one from a copy, or move "
             f"{folder / CHECKPOINTS} away to train from the start."
         )
     return None
-
-
-def locate(path: Path, unneeded: Collection[str] = ()) -> tuple[Path, int]:
-    """The run and the step that `path` means: a run's folder for its newest whole checkpoint, or checkpoints/<step>."""
-    is_step = path.name.isdecimal() and path.parent.name == CHECKPOINTS
-    folder = path.parent.parent if is_step else path
-    if not folder.exists():
-        raise HydraError(f"There is no folder {folder.absolute()}. Give that of a run, an import or an export.")
-    if is_step:
-        if not path.exists():
-            raise HydraError(f"There is no checkpoint {path}. That run has the steps {steps_in(folder)}.")
-        if fault := _fault(path, unneeded):
-            raise HydraError(f"Cannot go on: {fault}. Give another checkpoint.")
-        return folder, int(path.name)
-    if (step := newest_whole(path, unneeded)) is None:
-        read_record(path)  # Says so if this is no run at all.
-        raise HydraError(f"The run in {path} has no checkpoint yet. Let it train until it saves one.")
-    return path, step
 
 
 def set_aside_after(folder: Path, last: int) -> list[Path]:
@@ -131,13 +113,13 @@ def clear_partials(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _fault(path: Path, unneeded: Collection[str]) -> str | None:
+def fault(path: Path, unneeded: Collection[str]) -> str | None:
     """What is wrong with a checkpoint, if anything. A newer format raises, since it is not damage."""
     try:
         version = int(json.loads((path / "record" / "data.json").read_bytes())["format"])
     except (OSError, ValueError, KeyError, TypeError):
         version = 0  # The checksums will name the file.
-    check_format(version, path)
+    check_format(path, version, FORMAT)
     if version == 1 and not (path / CHECKSUMS).exists():
         return None
     name = CHECKSUMS

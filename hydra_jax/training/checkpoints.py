@@ -18,7 +18,8 @@ from orbax.checkpoint import v1 as ocp
 
 from hydra_jax import htm
 from hydra_jax.config import Config
-from hydra_jax.data import Position, merge_positions
+from hydra_jax.data import Position, Tokenizer, merge_positions
+from hydra_jax.data.position import made_with
 from hydra_jax.errors import HydraError
 from hydra_jax.htm.branch import Codes
 from hydra_jax.mesh.hosts import Hosts, OtherHostError
@@ -27,7 +28,7 @@ from hydra_jax.model import Weights
 from hydra_jax.model.language_model import outline
 from hydra_jax.training import checkpoint_folder
 from hydra_jax.training.checkpoint_folder import Tally, path_of
-from hydra_jax.training.run_folder import Record, cannot_write
+from hydra_jax.training.run_folder import TOKENIZER, Record, cannot_write
 from hydra_jax.training.step import TrainState, state_shapes
 from pallas_kernels.backends import default_device
 
@@ -122,6 +123,14 @@ def load_record(folder: Path, step: int) -> Record:
 def load_position(folder: Path, step: int) -> Position:
     position: Position = _load_json(folder, step, "position")
     return position
+
+
+def load_tokenizer(folder: Path, step: int) -> Tokenizer:
+    """The run's tokenizer, if it is still the one that this checkpoint knows."""
+    tokenizer = Tokenizer.load(path := folder / TOKENIZER)
+    if not made_with(load_position(folder, step), tokenizer):
+        raise HydraError(f"{path} is not the tokenizer that this run was trained with. Restore the run's own.")
+    return tokenizer
 
 
 def load_model(

@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from hydra_jax.config import Config, differences, flag, from_dict, preset
+from hydra_jax.config import Config, differences, from_dict, preset
+from hydra_jax.config_checks import flag
 from hydra_jax.data.atomic import replacing
-from hydra_jax.errors import HydraError
+from hydra_jax.data.files import expand
+from hydra_jax.errors import HydraError, check_format
 
 FORMAT = 2
 RECORD = "config.json"
@@ -50,26 +52,21 @@ class Record:
 
     @classmethod
     def from_json(cls, stored: Any, origin: Path) -> Self:
+        if not isinstance(stored, dict) or "format" not in stored:
+            raise HydraError(f"{origin} is not the record of a run: HYDRA did not write it. Check the path.")
+        check_format(origin, stored["format"], FORMAT)
         try:
-            check_format(stored["format"], origin)
             return cls(from_dict(stored["config"]), stored["steps"], stored["data"], stored["retina"])
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, HydraError) as error:
             raise HydraError(
                 f"{origin} is not the record of a run of this release ({error}). Check the path, or upgrade hydra-jax."
             ) from error
 
 
-def check_format(version: int, origin: Path) -> None:
-    if version > FORMAT:
-        raise HydraError(
-            f"{origin} has format version {version}, and this release reads up to {FORMAT}. Upgrade hydra-jax."
-        )
-
-
 def path_of(config: Config) -> Path:
     """`config.out`, or else a folder under runs/ named for the preset, the data and any run that it starts from."""
     if config.out is not None:
-        return Path(config.out).expanduser()
+        return expand(config.out)
     origin = "" if config.init_from is None else f"-from-{_last_name(config.init_from) or 'run'}"
     return Path("runs", f"{config.preset}-{_last_name(config.data) or 'data'}{origin}")
 

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hydra_jax import htm, model
-from hydra_jax.config import Config, differences, flag, from_dict
+from hydra_jax.config import Config, differences, from_dict
+from hydra_jax.config_checks import flag
 from hydra_jax.data import Corpus, Tokenizer, make_tokenizer, open_corpus
-from hydra_jax.data.position import made_with
+from hydra_jax.data.files import expand
 from hydra_jax.errors import HydraError
 from hydra_jax.formats import model_folder
 from hydra_jax.mesh.hosts import Hosts
 from hydra_jax.mesh.sharding import Placement
-from hydra_jax.training import budget, checkpoint_folder, checkpoints, run_folder
+from hydra_jax.training import budget, checkpoint_folder, checkpoints, model_path, run_folder
 from hydra_jax.training.display import Display
 from hydra_jax.training.run_folder import Record
 from hydra_jax.training.step import TrainState, initial_state
@@ -91,7 +92,7 @@ def _announce_backends(config: Config, display: Display) -> None:
 def _begin(config: Config, folder: Path, display: Display) -> Run:
     source = tokenizer = retina = given = None
     if config.init_from is not None:
-        source = Path(config.init_from).expanduser()
+        source = expand(config.init_from)
         if model_folder.is_model_folder(source):
             given = model_folder.read(source)
             shape = dataclasses.replace(config, model=given.model, htm=given.branch or config.htm)
@@ -101,10 +102,10 @@ def _begin(config: Config, folder: Path, display: Display) -> Run:
         else:
             if config.tokenizer is not None:
                 raise HydraError("--init-from brings that run's tokenizer, so leave out --tokenizer")
-            origin, step = checkpoint_folder.locate(source, unneeded=["optimizer"])
+            origin, step = model_path.locate(source, unneeded=["optimizer"])
             source, earlier = checkpoint_folder.path_of(origin, step), checkpoints.load_record(origin, step)
             config = run_folder.inherit(earlier.config, config, origin)
-            tokenizer = _stored_tokenizer(origin, step)
+            tokenizer = checkpoints.load_tokenizer(origin, step)
             retina = _stored_retina(origin, earlier, tokenizer)
         display.note(f"starting from {source}, with its model shape and tokenizer")
     _announce_backends(config, display)
@@ -116,7 +117,7 @@ def _begin(config: Config, folder: Path, display: Display) -> Run:
     if tokenizer is None:
         display.note(f"tokenizer: {config.tokenizer or f'learning {config.model.vocab_size:,} ids from the data'}")
         tokenizer = make_tokenizer(corpus, config.model.vocab_size)
-        config = _with_vocabulary(config, tokenizer)
+        config = _with_vocabulary(config, tokenizer.vocab_size)
     retina = retina or _retina(config, corpus, tokenizer, display)
     record = Record(config, 0, corpus.identity, None if retina is None else retina.digest)
     return Run(folder, record, corpus, tokenizer, retina, 0, source)
@@ -131,8 +132,8 @@ def _store_new(run: Run) -> None:
 
 def _resume(config: Config, folder: Path, done: int, display: Display) -> Run:
     stored = run_folder.read_record(folder)
-    tokenizer = _stored_tokenizer(folder, done)
-    config = _with_vocabulary(config, tokenizer)
+    tokenizer = checkpoints.load_tokenizer(folder, done)
+    config = _with_vocabulary(config, stored.config.model.vocab_size)  # An import's may be padded past its tokenizer's.
     if config.init_from is not None and stored.config.init_from is not None:
         config = run_folder.inherit(stored.config, config, folder)
     run_folder.check_resumable(stored.config, config, folder)
@@ -170,14 +171,6 @@ def _follow(folder: Path, record: Record, done: int, source: Path | None) -> Run
     return Run(folder, record, corpus, tokenizer, _stored_retina(folder, record, tokenizer), done, source)
 
 
-def _stored_tokenizer(folder: Path, step: int) -> Tokenizer:
-    path = folder / run_folder.TOKENIZER
-    tokenizer = Tokenizer.load(path)
-    if not made_with(checkpoints.load_position(folder, step), tokenizer):
-        raise HydraError(f"{path} is not the tokenizer that this run learnt from. Restore the run's own.")
-    return tokenizer
-
-
 def _stored_retina(folder: Path, record: Record, tokenizer: Tokenizer) -> htm.Retina | None:
     if record.config.no_htm:
         return None
@@ -188,10 +181,11 @@ def _stored_retina(folder: Path, record: Record, tokenizer: Tokenizer) -> htm.Re
     return retina
 
 
-def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
+def _with_vocabulary(config: Config, size: int) -> Config:
+    """A named tokenizer overrules `--model.vocab-size`."""
     if config.tokenizer is None:
         return config
-    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=tokenizer.vocab_size))
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
 
 
 def _retina(config: Config, corpus: Corpus, tokenizer: Tokenizer, display: Display) -> htm.Retina | None:

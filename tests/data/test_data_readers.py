@@ -89,12 +89,13 @@ def test_awkward_texts_are_counted_and_announced(tmp_path, caplog):
     [
         (b'{"text": "cut', "not valid JSON"),
         (b"[" * 100_000, "not valid JSON"),
-        (b'["text"]', "not a JSON object"),
+        (b'["text"]', "not a JSON object.*one JSON array"),
+        (b"[", "one JSON array"),
         (b'{"body": "x"}', r"no column named 'text' \(found 'body'\)"),
         (b'{"text": 7}', "not text"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_line_is_named(tmp_path, small_blocks, name, line, why):
     raw = json_lines(TEXTS).encode() + b"\n" + line + b"\n" + json_lines(TEXTS).encode()

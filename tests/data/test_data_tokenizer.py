@@ -148,6 +148,20 @@ def test_an_existing_tokenizer_gives_the_librarys_ids(tmp_path):
     assert (without.bos_id, without.vocab_size) == (259, 260)
 
 
+@pytest.mark.parametrize(
+    ("special", "bos_and_eos"),
+    [
+        (["<|endoftext|>"], (259, 259)),
+        (["<|begin_of_text|>", "<|end_of_text|>", "<|eot_id|>"], (259, 260)),
+        (["</s>", "<s>"], (260, 259)),
+        ([], (259, 259)),
+    ],
+)
+def test_an_existing_tokenizer_keeps_its_end_of_text_token(tmp_path, special, bos_and_eos):
+    tokenizer = from_definition(tmp_path, gpt2_like(special))
+    assert (tokenizer.bos_id, tokenizer.eos_id) == bos_and_eos
+
+
 def test_a_tokenizer_that_changes_the_text_says_so(tmp_path, caplog):
     tokenizer = from_definition(tmp_path, gpt2_like(normalizer={"type": "NFC"}))
     tokenizer.encode("caf\u00e9")

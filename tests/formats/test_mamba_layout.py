@@ -50,6 +50,8 @@ def test_groups_the_output_norm_and_full_rotation_match_an_independent_model(nam
     np.testing.assert_allclose(model.logits(expected["tokens"]), expected["logits"], rtol=0, atol=1e-4)
     with pytest.raises(HydraError, match="--tokenizer"):
         model.generate(["text"])
+    with pytest.raises(HydraError, match="has no memory"):
+        model.trace_memory("text")
 
 
 def test_the_first_format_of_an_import_opens():
@@ -158,7 +160,9 @@ def test_missing_and_damaged_files_are_named(official, tmp_path):
     refuses(tmp_path / "nowhere", "no folder")
     refuses(official / "config.json", "Give the folder that holds it")
     refuses(EXPORTS / "nf12", "needs no import")
-    refuses(RUN, "no ssm_cfg")
+    refuses(RUN, "needs no import")
+    refuses(RUN / "checkpoints" / "24", "needs no import")
+    refuses("https://127.0.0.1/owner/model", "give hf://OWNER/NAME")
     weights = official / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1])
     refuses(official, "Cannot read .* as safetensors")
