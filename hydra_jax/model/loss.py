@@ -23,11 +23,12 @@ def logits(head: Float[Array, "vocab width"], features: Float[Array, "*tokens wi
     return jnp.einsum("...w,vw->...v", features, head, precision=precision(features))
 
 
+@jax.custom_vjp
 def cross_entropy(
     head: Float[Array, "vocab width"], features: Float[Array, "tokens width"], targets: Int[Array, " tokens"]
 ) -> Float[Array, " tokens"]:
     """Minus the log-probability of each target."""
-    return _surprise(logits(head, features), targets)
+    return _cross_entropy_forward(head, features, targets)[0]
 
 
 def mixed_cross_entropy(
@@ -98,22 +99,24 @@ def _total_backward(loss_fn: LossFn, gradients: Any, cotangent: Array) -> tuple[
 _total.defvjp(_total_forward, _total_backward)
 
 
-# The hand-written gradient rebuilds the softmax from the logits. JAX's would store a float32 copy and scatter into it.
-@jax.custom_vjp
-def _surprise(scores: Float[Array, "tokens vocab"], targets: Int[Array, " tokens"]) -> Float[Array, " tokens"]:
-    return _surprise_forward(scores, targets)[0]
+# The gradient of the logits is (odds - total * one_hot) * cotangent / total. The pass that sums the odds also stores
+# them, and each token's factor goes on the matmuls' small operands, which saves a pass over the logits.
+def _cross_entropy_forward(head: Array, features: Array, targets: Array) -> tuple[Array, tuple[Array, ...]]:
+    scores, tokens = logits(head, features), jnp.arange(len(targets))
+    peak = scores.astype(jnp.float32).max(axis=-1)
+    odds = jnp.exp(scores - peak[:, None])
+    total, chosen = odds.sum(axis=-1), scores.at[tokens, targets].get(mode="fill") - peak
+    miss = (jnp.exp(chosen) - total).astype(scores.dtype)
+    errors = odds.astype(scores.dtype).at[tokens, targets].set(miss, unique_indices=True)
+    return jnp.log(total) - chosen, (head, features, errors, total)
 
 
-def _surprise_forward(scores: Array, targets: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-    normaliser = jax.nn.logsumexp(scores.astype(jnp.float32), axis=-1)
-    chosen = jnp.take_along_axis(scores, targets[:, None], axis=-1)[:, 0]
-    return normaliser - chosen, (scores, targets, normaliser)
+def _cross_entropy_backward(saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, Array, None]:
+    head, features, errors, total = saved
+    factor, matmul = (cotangent / total)[:, None], functools.partial(jnp.matmul, precision=precision(features))
+    d_head = matmul(errors.T, (factor * features).astype(errors.dtype))
+    d_features = factor * matmul(errors, head, preferred_element_type=jnp.float32)
+    return d_head.astype(head.dtype), d_features.astype(features.dtype), None
 
 
-def _surprise_backward(saved: tuple[Array, Array, Array], cotangent: Array) -> tuple[Array, None]:
-    scores, targets, normaliser = saved
-    error = jnp.exp(scores - normaliser[:, None]) - jax.nn.one_hot(targets, scores.shape[-1], dtype=jnp.float32)
-    return (cotangent[:, None] * error).astype(scores.dtype), None
-
-
-_surprise.defvjp(_surprise_forward, _surprise_backward)
+cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward)
