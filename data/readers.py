@@ -5,33 +5,25 @@ a whole compressed stream. A segment is read front to back in blocks of bounded 
 and blocks, so how a file is divided is part of their format.
 """
 
-import codecs
-import io
 import json
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from threading import Event
-from typing import BinaryIO, NamedTuple, cast
+from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from .decoding import decoded_size, line_at, open_utf8
 from .errors import DataError
 from .files import DataFile
 from .text import repair
 
 BLOCK_BYTES = 8 << 20
 MAX_DOCUMENT_BYTES = 256 << 20
-_MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
 _UNWRAP = "If the file is one JSON array, `jq -c '.[]'` puts each item on a line."
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Segment(NamedTuple):
@@ -131,14 +123,14 @@ def _add_column(block: Block, array: pa.Array, where: str) -> None:
 
 def _json_lines(file: DataFile, column: str, stop: Event) -> Reader:
     """A line belongs to the block in which it starts. Plain UTF-8 can be entered anywhere; the rest is one segment."""
-    with _damage(file.path), _utf8(file, stop) as stream:
+    with _damage(file.path), open_utf8(file, stop) as stream:
         seekable = stream.seekable()
-        size = file.size if seekable else _decoded_size(file, stop)
+        size = file.size if seekable else decoded_size(file, stop)
     blocks = _ceil(size, BLOCK_BYTES)
     step = _ceil(size, blocks or 1)
 
     def read(segment: int, first: int) -> Generator[Block]:
-        with _damage(file.path), _utf8(file, stop) as stream:
+        with _damage(file.path), open_utf8(file, stop) as stream:
             if offset := (segment + first) * step:
                 if seekable:
                     stream.seek(offset - 1)
@@ -156,7 +148,7 @@ def _json_lines(file: DataFile, column: str, stop: Event) -> Reader:
                     try:
                         _add_line(block, line, column)
                     except DataError as error:
-                        raise DataError(f"{file.path}, line {_line_at(file, offset, stop)}{error}") from None
+                        raise DataError(f"{file.path}, line {line_at(file, offset, stop)}{error}") from None
                     offset += len(line)
                 yield block
 
@@ -194,7 +186,7 @@ def _add_line(block: Block, line: bytes, column: str) -> None:
 
 
 def _text(file: DataFile, stop: Event) -> Block:
-    with _damage(file.path), _utf8(file, stop) as stream:
+    with _damage(file.path), open_utf8(file, stop) as stream:
         if stream.seekable() and file.size > MAX_DOCUMENT_BYTES:
             raise _too_large(file.path)
         raw = bytearray()
@@ -213,68 +205,6 @@ def _text(file: DataFile, stop: Event) -> Block:
     block = Block(repaired=int(clean is not text))
     block.add(clean)
     return block
-
-
-@contextmanager
-def _utf8(file: DataFile, stop: Event) -> Iterator[BinaryIO]:
-    """The file's bytes, decompressed and in UTF-8. The stream is seekable only if it needed neither."""
-    with file.open(stop) as raw:
-        stream = cast(io.BufferedReader, raw)
-        head = stream.peek(4)[:4]
-        if codec := next((codec for magic, codec in _MAGIC.items() if head.startswith(magic)), None):
-            unpacked = pa.CompressedInputStream(stream, codec)
-            stream = io.BufferedReader(_Pieces(iter(lambda: unpacked.read(1 << 16), b"")))
-        elif file.compressed and not any(head):  # A failed download. Plain text under such a name is fine.
-            raise OSError("it has no gzip or zstd header")
-        if encoding := _wide_encoding(stream.peek(256)[:256]):
-            wide = io.TextIOWrapper(stream, encoding, "surrogatepass", newline="")
-            stream = io.BufferedReader(_Pieces(iter(lambda: wide.read(1 << 16).encode(errors="surrogatepass"), b"")))
-        yield stream
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32 by its mark; without one, UTF-16 shows as a zero in nearly every other byte.
-
-    Outside Latin, only its spaces give a zero, and the letters of other alphabets give a control code.
-    """
-    for bom, encoding in _BOMS.items():
-        if head.startswith(bom):
-            return encoding
-    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        controls = sum(byte < 32 for byte in high)
-        wide = controls > 0.7 * len(high) and high.count(0) > 0.05 * len(high)
-        if len(high) > 3 and wide and low.count(0) < 0.1 * len(low):
-            return encoding
-    return None
-
-
-class _Pieces(io.RawIOBase):
-    """An iterator of bytes as a stream."""
-
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._rest = pieces, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        rest = self._rest or memoryview(next(self._pieces, b""))
-        count = min(len(buffer), len(rest))
-        buffer[:count], self._rest = rest[:count], rest[count:]
-        return count
-
-
-def _decoded_size(file: DataFile, stop: Event) -> int:
-    with file.lock:
-        if "size" not in file.learned:
-            with _utf8(file, stop) as stream:
-                file.learned["size"] = sum(map(len, iter(lambda: stream.read(1 << 20), b"")))
-    return file.learned["size"]
-
-
-def _line_at(file: DataFile, offset: int, stop: Event) -> int:
-    with _utf8(file, stop) as stream:
-        return 1 + sum(stream.read(min(1 << 20, offset - done)).count(b"\n") for done in range(0, offset, 1 << 20))
 
 
 def _find_column(names: Sequence[str], wanted: str, where: str) -> str:

@@ -6,7 +6,8 @@ import sys
 from typing import Any
 
 from hydra_jax import data
-from hydra_jax.cli.parsing import ModelFlags, parse, print_fields
+from hydra_jax.cli.parsing import ModelFlags, parse
+from hydra_jax.cli.printing import print_fields
 from hydra_jax.data import inspection
 from hydra_jax.data.files import summary
 from hydra_jax.errors import HydraError

@@ -3,7 +3,8 @@
 import dataclasses
 
 from hydra_jax import data
-from hydra_jax.cli.parsing import parse, print_fields
+from hydra_jax.cli.parsing import parse
+from hydra_jax.cli.printing import print_fields
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

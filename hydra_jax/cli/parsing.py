@@ -1,8 +1,7 @@
-"""What the commands share: parsing flags, opening a model and printing fields."""
+"""What the commands share: parsing flags, and the flags that open a model."""
 
 import contextlib
 import dataclasses
-import json
 from typing import TYPE_CHECKING, Any
 
 import tyro
@@ -69,20 +68,3 @@ def parse[T](flags: type[T], command: str, arguments: list[str], **options: Any)
     style = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
     parsed: T = tyro.cli(flags, prog=f"{PROGRAM} {command}", args=arguments, config=style, registry=registry, **options)
     return parsed
-
-
-def print_fields(fields: dict[str, Any], *, as_json: bool = False, indent: str = "") -> None:
-    if as_json:
-        print(json.dumps(fields))
-        return
-    for name, value in fields.items():
-        if value in (None, [], {}):
-            continue
-        label = f"{indent}{name}:"
-        if isinstance(value, dict):
-            print(label)
-            print_fields(value, indent=indent + "  ")
-        elif isinstance(value, float):
-            print(f"{label:<23} {value:.{4 if value < 1000 else 0}f}")
-        else:
-            print(f"{label:<23} {', '.join(value) if isinstance(value, list) else value}")

@@ -7,7 +7,8 @@ import signal
 import threading
 
 import hydra_jax
-from hydra_jax.cli.parsing import PROGRAM, parse, print_fields
+from hydra_jax.cli.parsing import PROGRAM, parse
+from hydra_jax.cli.printing import print_fields
 from hydra_jax.config import Config, preset
 from hydra_jax.errors import HydraError
 from hydra_jax.mesh.request import Request

@@ -1,0 +1,21 @@
+"""A command's result, as aligned lines or as JSON."""
+
+import json
+from typing import Any
+
+
+def print_fields(fields: dict[str, Any], *, as_json: bool = False, indent: str = "") -> None:
+    if as_json:
+        print(json.dumps(fields))
+        return
+    for name, value in fields.items():
+        if value in (None, [], {}):
+            continue
+        label = f"{indent}{name}:"
+        if isinstance(value, dict):
+            print(label)
+            print_fields(value, indent=indent + "  ")
+        elif isinstance(value, float):
+            print(f"{label:<23} {value:.{4 if value < 1000 else 0}f}")
+        else:
+            print(f"{label:<23} {', '.join(value) if isinstance(value, list) else value}")
