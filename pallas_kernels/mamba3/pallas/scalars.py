@@ -225,10 +225,13 @@ def _padded(tile: Array) -> Array:
 
 
 def _softplus(raw: Array) -> Array:
-    """Mosaic has no `log1p`. The quotient undoes the rounding of the sum, so a small result keeps its digits."""
+    """Mosaic has no `log1p`. It is 2 atanh(x / (2 + x)), and seven terms of that series fill a float32."""
     small = jnp.exp(-jnp.abs(raw))
-    above_one = 1 + small
-    return jnp.maximum(raw, 0.0) + jnp.where(above_one == 1, small, jnp.log(above_one) * small / (above_one - 1))
+    ratio = small / (2 + small)
+    series = ratio * ratio * (2 / 13)
+    for odd in (11, 9, 7, 5, 3):
+        series = (series + 2 / odd) * (ratio * ratio)
+    return jnp.maximum(raw, 0.0) + ratio * (2 + series)
 
 
 def _is_last(heads: int) -> Array:
