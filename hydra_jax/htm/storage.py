@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hydra_jax.data.atomic import replacing
-from hydra_jax.errors import HydraError
+from hydra_jax.errors import HydraError, check_format
 
 FORMAT = 1
 
@@ -37,8 +37,7 @@ def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, NDArray[A
         raise HydraError(f"cannot read the {kind} {path}: {error.strerror or error}") from error
     except (ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
         raise HydraError(f"{path} is damaged or is not a {kind} ({error}): restore it from a copy") from error
-    if version > FORMAT:
-        raise HydraError(f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade hydra-jax")
+    check_format(path, version, FORMAT)
     if found != kind:
         raise HydraError(f"{path} holds a {found}, not a {kind}")
     return header["settings"], arrays

@@ -61,5 +61,5 @@ def test_unusable_files_are_named(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(storage, "FORMAT", 2)
         retina.save(path)
-    with pytest.raises(HydraError, match="has format 2, and this release reads up to 1"):
+    with pytest.raises(HydraError, match="has format version 2, and this release reads up to 1"):
         Retina.load(path)
