@@ -101,7 +101,7 @@ def test_the_size_follows_the_pattern_the_window_and_the_options():
         ({"groups": 5}, "--model.groups must be a divisor of the 24 heads, not 5"),
         ({"rank": 0}, "--model.rank must be above zero"),
         ({"mlp_width": -1}, "--model.mlp-width must be zero or more"),
-        ({"decay": "relu"}, "--model.decay must be heavy_tail or softplus, not relu"),
+        ({"decay": "relu"}, "--model.decay must be one of heavy_tail, softplus, not 'relu'"),
     ],
 )
 def test_a_bad_shape_is_refused_by_name(changes, message):
