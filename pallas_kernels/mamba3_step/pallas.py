@@ -133,8 +133,9 @@ def _advance(
     _store_parts(state.angle, angles)
     for rank in ranks:
         _store_parts(of_rank(state.key, rank), keys[rank])
-    _store_parts(state.ssm, _write_and_read([old(tile) * decay for tile in ssm], **smem))
+    ssm = _write_and_read([old(tile) * decay for tile in ssm], **smem)
     plgpu.commit_smem()
+    _store_parts(state.ssm, ssm)  # After the barrier, whose fence would wait for these stores.
 
     outputs = []
     for rank in ranks:

@@ -201,5 +201,6 @@ def test_a_full_gpu_steps_in_place_repeats_every_bit_and_agrees_with_the_scan(ba
     assert not re.search(r"f32\[32,64,(64,128|32|128|64)\]\S* copy\(", run.as_text())
     first, *others = (run(projection, weights, jax.tree.map(jnp.array, state), starts) for _ in range(10))
     assert all(jax.tree.all(jax.tree.map(jnp.array_equal, first, other)) for other in others)
-    whole = mamba3_scan(np.float32(projection), weights, layout, starts=starts, initial_state=state, return_state=True)
+    scan = jax.jit(functools.partial(mamba3_scan, layout=layout, return_state=True))
+    whole = scan(np.float32(projection), weights, starts=starts, initial_state=state)
     assert all(error < 4e-3 for error in relative_errors(named(*first), named(*whole)).values())
