@@ -6,7 +6,7 @@ import triton.language as tl
 from jaxtyping import Array, Float, Int
 
 from ..pallas.operands import Tables
-from . import tiles
+from . import prefetch, tiles
 from .sizes import Sizes
 from .tiles import QUERY, READ, SKIP
 
@@ -34,6 +34,10 @@ def outputs(
 def mamba3_outputs(projection, vectors, biases, scalars, documents, angles, entering, y, S: tl.constexpr):
     chunk, head = tiles.program(S.heads)
     unit = chunk * S.heads + head
+    prefetch.products(angles, entering, unit, S)
+    prefetch.x(projection, chunk, head, S)
+    prefetch.z(projection, chunk, head, S)
+    prefetch.scalars(scalars, unit)
     scores, out = tiles.products(vectors, biases, angles, entering, chunk, head, QUERY, S)
     x = tiles.load_x(projection, chunk, head, S)
     z = tiles.load_z(projection, chunk, head, S)

@@ -9,7 +9,7 @@ import triton.language as tl
 from jaxtyping import Array, Float
 
 from ..pallas.operands import Tables
-from . import tiles
+from . import prefetch, tiles
 from .sizes import Sizes
 from .tiles import KEY, QUERY
 
@@ -66,6 +66,11 @@ def mamba3_states(
         radians = tiles.load_angles(angles, unit, block, S)
         own = tiles.head_vectors(vectors, biases, chunk, head, block, SIDE, S)
         kept = tiles.kept(scalars, unit)
+        ahead = tl.minimum(done + 1, S.chunks - 1)
+        ahead = row * S.chunks + (ahead if SIDE == KEY else S.chunks - 1 - ahead)
+        prefetch.values(projection, d_y, ahead, head, SIDE, S)
+        prefetch.scalars(scalars, ahead * S.heads + head)
+        prefetch.angles(angles, ahead * S.heads + head, block, S)
         if block < S.turning:
             cos, sin = tiles.cos_sin(radians)
             own = tiles.turn(own, cos, sin)

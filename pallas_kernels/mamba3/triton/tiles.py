@@ -60,11 +60,17 @@ def offsets(ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: tl.constexpr):
 
 
 @triton.jit
+def window_corner(array, chunk, head, WIDTH: tl.constexpr, S: tl.constexpr):
+    """Where one head's chunk of a caller's array begins, and how many tokens its row has from there."""
+    row, start = chunk.to(tl.int32) // S.chunks, chunk.to(tl.int32) % S.chunks * CHUNK
+    return array + (row.to(tl.int64) * S.length + start) * WIDTH + head * S.head_size, S.length - start
+
+
+@triton.jit
 def window(array, chunk, head, WIDTH: tl.constexpr, S: tl.constexpr):
     """One head's chunk of a caller's array, and its mask. In the projection, z's heads come first and then x's."""
-    row, start = chunk.to(tl.int32) // S.chunks, chunk.to(tl.int32) % S.chunks * CHUNK
-    corner = array + (row.to(tl.int64) * S.length + start) * WIDTH + head * S.head_size
-    inside = (tl.arange(0, CHUNK) < S.length - start)[:, None] & (tl.arange(0, S.head_tile) < S.head_size)[None, :]
+    corner, tokens = window_corner(array, chunk, head, WIDTH, S)
+    inside = (tl.arange(0, CHUNK) < tokens)[:, None] & (tl.arange(0, S.head_tile) < S.head_size)[None, :]
     return corner + offsets(CHUNK, S.head_tile, WIDTH), inside
 
 

@@ -15,7 +15,7 @@ import triton.language as tl
 from jaxtyping import Array, Float, Int
 
 from ..pallas.operands import Tables
-from . import tiles
+from . import prefetch, tiles
 from .sizes import Sizes
 from .tiles import CHUNK, ELAPSED, KEY, PAIRS, QUERY, READ, SKIP, SOURCE, WRITE
 
@@ -76,6 +76,8 @@ def mamba3_value_gradients(
     head = rest // 2
     unit = chunk * S.heads + head
     if rest % 2 == QUERY:
+        prefetch.products(angles, entering, unit, S)
+        prefetch.values(projection, d_y, chunk, head, QUERY, S)
         scores, out = tiles.products(vectors, biases, angles, entering, chunk, head, QUERY, S)
         x = tiles.load_x(projection, chunk, head, S)
         if S.gates:
@@ -97,6 +99,9 @@ def mamba3_value_gradients(
         tl.store(tiles.per_token(d_scalars, unit, ELAPSED), tl.sum(scores * d_products, 1) * LN2)
         tl.store(tiles.per_token(d_scalars, unit, SOURCE), -tl.sum(scores * d_products, 0) * LN2)
     else:
+        prefetch.products(angles, d_leaving, unit, S)
+        prefetch.values(projection, d_y, chunk, head, KEY, S)
+        prefetch.scalars(scalars, unit)
         scores, d_x = tiles.products(vectors, biases, angles, d_leaving, chunk, head, KEY, S)
         x = tiles.load_x(projection, chunk, head, S)
         d_out = tiles.load_d_y(d_y, chunk, head, S) * tiles.gate(tiles.load_z(projection, chunk, head, S), S)

@@ -15,7 +15,7 @@ import triton.language as tl
 from jaxtyping import Array, Float, Int
 
 from ..pallas.operands import Tables
-from . import tiles
+from . import prefetch, tiles
 from .sizes import Sizes
 from .tiles import BLOCK, CHUNK, DT, KEY, PAIRS, QUERY, TAU
 
@@ -91,7 +91,19 @@ def _factors(sources, chunk, head, block, SIDE: tl.constexpr, S: tl.constexpr):
     values = tiles.state_values(projection, d_y, scalars, chunk, head, SIDE, S)
     state = tl.load(tiles.state_block(states, unit, block, S))
     d_products = tl.load(d_scores + unit * CHUNK * CHUNK + tiles.offsets(CHUNK, CHUNK, CHUNK))
-    return values, state, d_products, tiles.head_vectors(vectors, biases, chunk, head, block, 1 - SIDE, S)
+    other = tiles.head_vectors(vectors, biases, chunk, head, block, 1 - SIDE, S)
+    ahead = _next(head, S)
+    unit = chunk * S.heads + ahead
+    prefetch.values(projection, d_y, chunk, ahead, SIDE, S)
+    prefetch.scalars(scalars, unit)
+    prefetch.state(states, unit, block, S)
+    prefetch.tile(d_scores + unit * CHUNK * CHUNK, CHUNK, CHUNK, CHUNK, CHUNK)
+    return values, state, d_products, other
+
+
+@triton.jit
+def _next(head, S: tl.constexpr):
+    return tl.minimum(head + 1, S.heads - 1)
 
 
 @triton.jit
@@ -126,6 +138,9 @@ def _turning_block(sources, angle_arrays, d_biases, chunk, first, block, SIDE: t
         values, state, d_products, other = _factors(sources, chunk, head, block, SIDE, S)
         own = tiles.head_vectors(vectors, biases, chunk, head, block, SIDE, S)
         cos, sin = tiles.cos_sin(tiles.load_angles(angles, unit, block, S))
+        prefetch.angles(angles, chunk * S.heads + _next(head, S), block, S)
+        if SIDE == KEY:
+            prefetch.tile(spanning + (unit * S.turning + block) * PAIRS, 1, 1, PAIRS, PAIRS)
         own, values, state = tiles.pin(tiles.turn(own, cos, sin)), tiles.pin(values), tiles.pin(state)
         d_own = _within_chunk(d_products, tiles.turn(other, cos, sin), SIDE)
         if SIDE == QUERY:
