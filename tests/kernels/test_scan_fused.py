@@ -13,12 +13,12 @@ from test_scan_transforms import vmap_and_remat
 
 from pallas_kernels.mamba3 import ScanLayout, chunks
 from pallas_kernels.mamba3.fields import split_fields
-from pallas_kernels.mamba3.pallas import backward_chunks, fused, scalars, tiles
+from pallas_kernels.mamba3.pallas import backward_chunks, fused, scalars, tiles, vectors
 from pallas_kernels.mamba3.pallas.operands import make_bounds, make_tables
 from pallas_kernels.mamba3.terms import KEY, make_terms
 
 LAYOUT = ScanLayout(8)
-STARTS = (5, 6, 7, 63, 128, 191)
+STARTS = (5, 6, 7, 40, 63, 128, 191)
 
 
 @pytest.fixture(autouse=True)
@@ -35,8 +35,8 @@ def scalars_both_ways(_, layout, projection, weights, starts, sums, d_speed):
     documents = chunks.document_numbers(starts, 64)
 
     def by_xla(rest):
-        vectors = split_fields(projection, layout, in_place=False)[1]
-        tables = make_tables(make_terms(0 * vectors, rest, weights, layout, starts)[0], documents)
+        raw = split_fields(projection, layout, in_place=False)[1]
+        tables = make_tables(make_terms(0 * raw, rest, weights, layout, starts)[0], documents)
         return tables.speed, tables.scalars
 
     first = layout.columns["dt"].start
@@ -54,7 +54,8 @@ def test_scalars_equal_those_of_xla_from_tiny_to_huge_steps(layout):
     regimes = ("tiny_dt", "wild")
     inputs = [Case(layout, 1, 128, regime).inputs(jnp.bfloat16)[0] for regime in regimes]
     projection, weights = np.concatenate([operands[0] for operands in inputs]), inputs[-1][1]
-    starts = np.stack([np.isin(np.arange(128), row) for row in ((5, 6, 127), (0, 63, 64))])
+    projection[0, 20:22, layout.columns["dt"]] = -200  # A weight of zero.
+    starts = np.stack([np.isin(np.arange(128), row) for row in ((5, 6, 40, 127), (0, 63, 64))])
     random = np.random.default_rng(0)
     sums = random.standard_normal((8, 2, 2, layout.heads, 64), np.float32)
     sums[backward_chunks.PAIRS + KEY, ..., -1] = 0  # No token of a chunk comes after its last.
@@ -66,6 +67,36 @@ def test_scalars_equal_those_of_xla_from_tiny_to_huge_steps(layout):
     np.testing.assert_allclose(our_table[:, :, :, tiles.DT], table[:, :, :, tiles.DT], rtol=1e-6)
     np.testing.assert_allclose(our_table, table, rtol=1e-4, atol=1e-6)
     np.testing.assert_allclose(our_gradient.astype(np.float32), gradient, rtol=2**-8 + 1e-4, atol=1e-5)
+
+
+def vectors_both_ways(_, layout, projection, weights, d_vectors, d_overlap):
+    """The normalised vectors, the overlap and their gradients, from their definition and from the kernels."""
+    columns = slice(layout.columns["B"].start, layout.columns["C"].stop)
+    scales, biases = jnp.stack([weights.B_norm, weights.C_norm]), jnp.stack([weights.B_bias, weights.C_bias], axis=1)
+
+    def defined(raw, scales, biases):
+        raw = raw.reshape(-1, 1, 64, 2, 128)
+        normed = raw / jnp.sqrt(jnp.mean(raw**2, axis=-1, keepdims=True) + 1e-5) * scales
+        return normed.reshape(d_vectors.shape), jnp.prod(normed[:, :, :, None] + biases, axis=-2).sum(axis=-1)
+
+    values, pullback = jax.vjp(defined, projection[..., columns].astype(jnp.float32), scales, biases)
+    made, d_projection = vectors.make_vectors(projection, weights, biases, layout), jax.new_ref(projection)
+    small = vectors.vector_gradients(d_projection, projection, weights, biases, made[0], d_vectors, d_overlap, layout)
+    truth = *values, *pullback((d_vectors.astype(jnp.float32), d_overlap))
+    return truth, (*made, jax.freeze(d_projection)[..., columns], *small)
+
+
+def test_vectors_follow_their_definition_in_every_row():
+    (projection, weights, _), _ = Case(LAYOUT, 2, 64).inputs(jnp.bfloat16)
+    projection[0, 9, LAYOUT.columns["B"]] = 0
+    random = np.random.default_rng(0)
+    d_vectors, d_overlap = (random.standard_normal((2, 1, 64, size), np.float32) for size in (256, LAYOUT.heads))
+    with on_cpu("pallas"):
+        run = compiled(vectors_both_ways)
+        results = jax.device_get(run(None, LAYOUT, projection, weights, d_vectors.astype(jnp.bfloat16), d_overlap))
+    for truth, ours in zip(*results, strict=True):
+        errors = np.linalg.norm(ours.astype(np.float32) - truth, axis=-1) / np.linalg.norm(truth, axis=-1)
+        assert errors.max() < 1e-2
 
 
 @pytest.mark.parametrize("heads", fused.HEADS)

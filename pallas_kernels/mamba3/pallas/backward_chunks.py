@@ -77,16 +77,14 @@ def chunk_gradients(
     d_leaving: Float[Array, "rows chunks heads 64 128"] | Ref,
     d_y: Float[Array, "rows length inner"],
     layout: ScanLayout,
-    *,
-    park: bool = False,
 ) -> Outputs:
     """Returns the projection's gradient, with only the columns of z and x written, and what `table_gradients` takes.
 
     Unless the gate `is_plain`, `d_y` has a row for every slot, and so has `d_projection`: that slot's gradient of x.
-    With `park`, `d_leaving` is a reference to the parked gradients, and is written in place of `d_projection`.
+    If `d_leaving` is a reference, it holds the parked gradients, and is written in place of `d_projection`.
     """
     rows, chunks, heads = tables.scalars.shape[:3]
-    rank, gates = layout.rank, is_plain(layout)
+    rank, gates, park = layout.rank, is_plain(layout), isinstance(d_leaving, jax.Ref)
     grid = {"row": rows, **({"group": layout.groups} if layout.groups > 1 else {}), "chunk": chunks}
     rank_of = np.arange(CHUNK) * rank // CHUNK
 

@@ -76,7 +76,7 @@ def _backward(layout: ScanLayout, residuals: Residuals, d_y: Array) -> tuple[Arr
         assert entering is not None
         parked, _ = state_gradients(projection, tables, angles, d_y, None, layout, keep_initial=False, park=True)
         d_projection = jax.new_ref(parked)
-        sums = chunk_gradients(projection, tables, bounds, angles, None, entering, d_projection, d_y, layout, park=True)
+        sums = chunk_gradients(projection, tables, bounds, angles, None, entering, d_projection, d_y, layout)
         d_overlap, (d_dt_bias, d_skip) = scalar_gradients(
             d_projection, projection, weights, bounds, overlap, tables.scalars, sums.row_sums, sums.d_speed, layout
         )

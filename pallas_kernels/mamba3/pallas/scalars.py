@@ -76,17 +76,16 @@ def make_scalars(
     rows, chunks, _, heads = overlap.shape
 
     def mamba3_scalars(
-        projection: Ref, weights: ScanWeights, bounds: Ref, overlap: Ref, speed: Ref, scalars: Ref, **smem: Ref
+        projection: Ref, dt_bias: Ref, direct: Ref, bounds: Ref, overlap: Ref, speed: Ref, scalars: Ref, **smem: Ref
     ) -> None:
         row, chunk = lax.axis_index("row"), lax.axis_index("chunk")
-        tokens = _Row(projection.at[row], bounds.at[row], weights.dt_bias, layout)
+        tokens = _Row(projection.at[row], bounds.at[row], dt_bias, layout)
         dt, (own, before) = _softplus(tokens.raw_dt(chunk)), tokens.shares(chunk)
         log_decay = jnp.maximum(-math.log2(math.e) * tokens.decay_rate(chunk)[0] * dt, MIN_LOG2_DECAY)
-        skip = dt * own * tiles.load_direct(overlap.at[row, chunk]) + tiles.per_column(weights.D)
+        skip = dt * own * tiles.load_direct(overlap.at[row, chunk]) + tiles.per_column(direct)
         speeds = jnp.tanh(tokens.field("angle", chunk)) / 2
         log_weight = jnp.log2(jnp.maximum(tokens.weight(chunk, dt, own, before, smem["rows_s"].at[0]), MIN_WEIGHT))
         _store_parts(log_decay, smem["parts_s"].at[0])
-        plgpu.commit_smem()
         earlier, later, _ = tiles.multiply(
             *(Sum(_products(bounds.at[row, chunk], way, smem["parts_s"].at[0])) for way in (tiles.EARLIER, tiles.LATER))
         )
@@ -114,7 +113,7 @@ def make_scalars(
         grid=(rows, chunks),
         grid_names=("row", "chunk"),
         compiler_params=tiles.PRECISE_PARAMS,
-    )(projection, weights, bounds, overlap)
+    )(projection, weights.dt_bias, weights.D, bounds, overlap)
     return speed, scalars
 
 
@@ -252,6 +251,7 @@ def _store_parts(tile: Array, parts: Ref) -> None:
     for part in reversed(range(PARTS)):
         parts[part] = rounded = rest.astype(bf16)
         rest -= tiles.widen(rounded)
+    plgpu.commit_smem()
 
 
 def _products(bounds: Ref, way: int, parts: Ref) -> list[tuple[Array, Ref]]:
