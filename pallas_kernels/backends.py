@@ -1,5 +1,6 @@
 """The rule by which every op picks its backend."""
 
+import os
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple, get_args
@@ -7,6 +8,7 @@ from typing import Literal, NamedTuple, get_args
 import jax
 
 Backend = Literal["auto", "pallas", "triton", "xla"]
+TRIAL = "HYDRA_FUSED"
 
 
 class UnsupportedError(ValueError):
@@ -53,6 +55,11 @@ def choose(
             return Choice(name, "; ".join(passed_over) or "the fastest backend, and it supports this device and shape")
         passed_over.append(f"{name} {obstacle or 'has never run on a GPU, so it runs only when named'}")
     raise UnsupportedError(f"no backend of {op} can run: {'; '.join(passed_over)}")
+
+
+def trial_is_on() -> bool:
+    """Whether the environment asks for the fused training kernels, which no GPU has run."""
+    return os.environ.get(TRIAL) == "1"
 
 
 def compute_capability() -> tuple[int, int] | None:

@@ -1,5 +1,6 @@
 """The language model: an embedding, pre-norm blocks, an output head and the memory's readout."""
 
+import functools
 import math
 from typing import Any
 
@@ -18,6 +19,7 @@ from hydra_jax.model.attend import ModelBackend
 from hydra_jax.model.attention import Attention, Cache
 from hydra_jax.model.embedding import embed
 from hydra_jax.model.layers import GatedMLP, RMSNorm
+from hydra_jax.model.loss import LossFn
 from hydra_jax.model.mixer import Mamba3
 from pallas_kernels import mamba3
 from pallas_kernels.backends import Backend, Choice, UnsupportedError
@@ -66,11 +68,17 @@ def _kernel_backend(backend: ModelBackend) -> Backend:
     return "auto" if backend == "cudnn" else backend
 
 
+def _rowwise_backend(backend: ModelBackend) -> Backend:
+    """Naming the scan's kernels should not refuse a width or a vocabulary that only these small ones cannot take."""
+    return "xla" if backend == "xla" else "auto"
+
+
 class Block(nnx.Module):
     """A mixer and, unless `mlp_width` is 0, a gated MLP, each added to the residual stream."""
 
     def __init__(self, config: ModelConfig, kind: str, backend: ModelBackend, remat: Remat, rngs: nnx.Rngs) -> None:
         self.remat = remat
+        self.backend = _rowwise_backend(backend)
         gain = 1 / math.sqrt((2 if config.mlp_width else 1) * config.layers)
         self.mixer_norm = RMSNorm(config.width)
         self.mixer: Mamba3 | Attention = (
@@ -80,7 +88,7 @@ class Block(nnx.Module):
         )
         if config.mlp_width:
             self.mlp_norm = RMSNorm(config.width)
-            self.mlp = GatedMLP(config.width, config.mlp_width, output_gain=gain, rngs=rngs)
+            self.mlp = GatedMLP(config.width, config.mlp_width, backend=self.backend, output_gain=gain, rngs=rngs)
 
     # Under jit all layers of a kind share one trace and lowering. A lax.scan would copy every saved activation.
     @jax.jit
@@ -94,12 +102,16 @@ class Block(nnx.Module):
         return self._feed(x + mixed), state
 
     def _mix_and_feed(self, x: Array, starts: Array | None, state: Any) -> tuple[Array, Any]:
-        mixed, state = self.mixer(self.mixer_norm(x), starts, state)
+        x, normed = self.mixer_norm.branch(x, self.backend)
+        mixed, state = self.mixer(normed, starts, state)
         feed = jax.checkpoint(Block._feed) if self.remat == "mlp" else Block._feed
         return feed(self, x + mixed), state
 
     def _feed(self, x: Array) -> Array:
-        return x + self.mlp(self.mlp_norm(x)) if hasattr(self, "mlp") else x
+        if not hasattr(self, "mlp"):
+            return x
+        x, normed = self.mlp_norm.branch(x, self.backend)
+        return x + self.mlp(normed)
 
 
 class LanguageModel(nnx.Module):
@@ -210,7 +222,7 @@ class LanguageModel(nnx.Module):
     ) -> Float[Array, "*tokens"]:
         """Each target's cross-entropy in nats, holding the logits of at most `chunk` tokens at once."""
         flat = _flatten(features, mixture, targets)
-        return loss.token_losses(loss.mixed_cross_entropy, self._head(), *flat, chunk=chunk).reshape(targets.shape)
+        return loss.token_losses(self._loss_fn(), self._head(), *flat, chunk=chunk).reshape(targets.shape)
 
     def loss(
         self,
@@ -223,7 +235,10 @@ class LanguageModel(nnx.Module):
     ) -> Float[Array, ""]:
         """The sum of `shares * token_losses(...)`. Its gradient needs no second pass over the logits."""
         flat = _flatten(features, mixture, targets)
-        return loss.total_loss(loss.mixed_cross_entropy, self._head(), *flat, shares.reshape(-1), chunk=chunk)
+        return loss.total_loss(self._loss_fn(), self._head(), *flat, shares.reshape(-1), chunk=chunk)
+
+    def _loss_fn(self) -> LossFn:
+        return functools.partial(loss.mixed_cross_entropy, backend=_rowwise_backend(self.backend))
 
     def _head(self) -> Array:
         head: Array = (self.embedding if self.config.tie_embeddings else self.head)[...]

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-NORM_EPSILON = 1e-5
+from pallas_kernels import rowwise
+from pallas_kernels.backends import Backend
 
 
 def precision(x: Array) -> jax.lax.Precision | None:
@@ -33,28 +34,24 @@ class RMSNorm(nnx.Module):
         self.scale = nnx.Param(jnp.ones(width, jnp.float32))
 
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
-        normed: Array = jax.checkpoint(_rms_norm)(x, self.scale[...])
+        normed: Array = rowwise.rms_norm(x, self.scale[...])
         return normed
+
+    def branch(self, x: Float[Array, "*tokens width"], backend: Backend) -> tuple[Array, Array]:
+        """`x`, to add a residual branch to, and that branch's input."""
+        return rowwise.branch_norm(x, self.scale[...], backend=backend)
 
 
 class GatedMLP(nnx.Module):
     """SwiGLU, with the value and the gate from one matrix, in that order."""
 
-    def __init__(self, width: int, hidden: int, *, output_gain: float = 1.0, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, width: int, hidden: int, *, backend: Backend = "auto", output_gain: float = 1.0, rngs: nnx.Rngs
+    ) -> None:
+        self.backend = backend
         self.up = Linear(width, 2 * hidden, rngs=rngs)
         self.down = Linear(hidden, width, gain=output_gain, rngs=rngs)
 
     @jax.named_scope("mlp")
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
-        return self.down(jax.checkpoint(_swiglu)(self.up(x)))
-
-
-# These two run under jax.checkpoint, so the backward pass keeps their input and none of their float32 intermediates.
-def _rms_norm(x: Array, scale: Array) -> Array:
-    wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + NORM_EPSILON) * scale).astype(x.dtype)
-
-
-def _swiglu(x: Array) -> Array:
-    value, gate = (half.astype(jnp.float32) for half in jnp.split(x, 2, axis=-1))
-    return (value * jax.nn.silu(gate)).astype(x.dtype)
+        return self.down(rowwise.swiglu(self.up(x), backend=self.backend))

@@ -14,6 +14,8 @@ from jaxtyping import Array, Float, Int
 
 from hydra_jax.htm import TargetTerms
 from hydra_jax.model.layers import precision
+from pallas_kernels.backends import Backend
+from pallas_kernels.rowwise import softmax_odds
 
 type LossFn = Callable[[Any, Any, Any], Float[Array, " tokens"]]
 
@@ -23,22 +25,26 @@ def logits(head: Float[Array, "vocab width"], features: Float[Array, "*tokens wi
     return jnp.einsum("...w,vw->...v", features, head, precision=precision(features))
 
 
-@jax.custom_vjp
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def cross_entropy(
-    head: Float[Array, "vocab width"], features: Float[Array, "tokens width"], targets: Int[Array, " tokens"]
+    head: Float[Array, "vocab width"],
+    features: Float[Array, "tokens width"],
+    targets: Int[Array, " tokens"],
+    backend: Backend = "auto",
 ) -> Float[Array, " tokens"]:
     """Minus the log-probability of each target."""
-    return _cross_entropy_forward(head, features, targets)[0]
+    return _cross_entropy_forward(head, features, targets, "xla")[0]  # With no gradient, XLA stores no odds.
 
 
 def mixed_cross_entropy(
     head: Float[Array, "vocab width"],
     inputs: tuple[Float[Array, "tokens width"], TargetTerms | None],
     targets: Int[Array, " tokens"],
+    backend: Backend = "auto",
 ) -> Float[Array, " tokens"]:
     """`cross_entropy` once the memory's votes, if there are any, are mixed in."""
     features, memory = inputs
-    losses = cross_entropy(head, features, targets)
+    losses = cross_entropy(head, features, targets, backend)
     return losses if memory is None else memory.losses(losses)
 
 
@@ -101,17 +107,18 @@ _total.defvjp(_total_forward, _total_backward)
 
 # The gradient of the logits is (odds - total * one_hot) * cotangent / total. The pass that sums the odds also stores
 # them, and each token's factor goes on the matmuls' small operands, which saves a pass over the logits.
-def _cross_entropy_forward(head: Array, features: Array, targets: Array) -> tuple[Array, tuple[Array, ...]]:
+def _cross_entropy_forward(
+    head: Array, features: Array, targets: Array, backend: Backend
+) -> tuple[Array, tuple[Array, ...]]:
     scores, tokens = logits(head, features), jnp.arange(len(targets))
-    peak = scores.astype(jnp.float32).max(axis=-1)
-    odds = jnp.exp(scores - peak[:, None])
-    total, chosen = odds.sum(axis=-1), scores.at[tokens, targets].get(mode="fill") - peak
+    odds, peak, total = softmax_odds(scores, backend=backend)
+    chosen = scores.at[tokens, targets].get(mode="fill") - peak
     miss = (jnp.exp(chosen) - total).astype(scores.dtype)
-    errors = odds.astype(scores.dtype).at[tokens, targets].set(miss, unique_indices=True)
+    errors = odds.at[tokens, targets].set(miss, unique_indices=True)
     return jnp.log(total) - chosen, (head, features, errors, total)
 
 
-def _cross_entropy_backward(saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, Array, None]:
+def _cross_entropy_backward(_: Backend, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, Array, None]:
     head, features, errors, total = saved
     factor, matmul = (cotangent / total)[:, None], functools.partial(jnp.matmul, precision=precision(features))
     d_head = matmul(errors.T, (factor * features).astype(errors.dtype))

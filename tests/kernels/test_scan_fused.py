@@ -11,6 +11,7 @@ from simulated_hopper import pretend_hopper
 from test_scan_exactness import scan_and_pull_back
 from test_scan_transforms import vmap_and_remat
 
+from pallas_kernels import backends
 from pallas_kernels.mamba3 import ScanLayout, chunks
 from pallas_kernels.mamba3.fields import split_fields
 from pallas_kernels.mamba3.pallas import backward_chunks, fused, scalars, tiles, vectors
@@ -23,7 +24,7 @@ STARTS = (5, 6, 7, 40, 63, 128, 191)
 
 @pytest.fixture(autouse=True)
 def switched_on(monkeypatch):
-    monkeypatch.setenv(fused.SWITCH, "1")
+    monkeypatch.setenv(backends.TRIAL, "1")
 
 
 def test_values_and_gradients_interpreted():
@@ -127,7 +128,7 @@ def test_other_shapes_take_the_general_path(layout, length, spare):
 
 def test_it_must_be_switched_on(monkeypatch):
     assert fused.applies(LAYOUT, (1, 64, LAYOUT.width))
-    monkeypatch.delenv(fused.SWITCH)
+    monkeypatch.delenv(backends.TRIAL)
     assert not fused.applies(LAYOUT, (1, 64, LAYOUT.width))
 
 

@@ -5,12 +5,12 @@ cover SISO with one group, whole chunks and no states, and `attend.py` covers th
 """
 
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from ...backends import trial_is_on
 from .. import chunks
 from ..gate import is_plain
 from ..operands import ScanLayout, ScanWeights
@@ -24,8 +24,6 @@ from .scalars import make_scalars, scalar_gradients
 from .tiles import CHUNK
 from .vectors import make_vectors, vector_gradients
 
-SWITCH = "HYDRA_FUSED_SCAN"
-"""No GPU has run these kernels, so they are used only where this environment variable is 1."""
 HEADS = range(8, 65, 8)  # A tile has a column for each head, and columns come in eights.
 
 
@@ -33,7 +31,7 @@ def applies(layout: ScanLayout, shape: tuple[int, ...]) -> bool:
     """Whether `scan` takes a projection of this shape, given that the backend does."""
     _, length, width = shape
     fits = is_plain(layout) and layout.groups == 1 and layout.heads in HEADS
-    return os.environ.get(SWITCH) == "1" and fits and length % CHUNK == 0 and width == layout.width
+    return trial_is_on() and fits and length % CHUNK == 0 and width == layout.width
 
 
 def scan(

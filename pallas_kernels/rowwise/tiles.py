@@ -1,0 +1,40 @@
+"""What the kernels share. A warp takes whole rows of a tile, and each of its threads moves four values at a time."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import backends
+
+type Ref = Any
+
+WARPS, COLUMNS = 4, 256
+LAYOUT = plgpu.Layout.TILED(plgpu.Tiling(((WARPS, 32 * 4), (4,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+COMPILER_PARAMS = plgpu.CompilerParams(
+    approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+)
+
+
+def uses_kernel(op: str, backend: backends.Backend, x: Array, *, rows: int, columns: int, most: int = 2**31) -> bool:
+    """Chooses for a kernel that takes rows and columns in those multiples, and at most `most` columns."""
+    obstacle = backends.hopper_obstacle()
+    if x.dtype != jnp.bfloat16:
+        obstacle = obstacle or f"needs bfloat16, not {x.dtype}"
+    if not x.size or x.size % (rows * x.shape[-1]) or x.shape[-1] % columns or x.shape[-1] > most:
+        obstacle = obstacle or f"needs rows in multiples of {rows} and columns in multiples of {columns}, up to {most}"
+    unproven: list[backends.Backend] = [] if backends.trial_is_on() else ["pallas"]
+    return backends.choose(op, backend, {"pallas": obstacle, "xla": None}, unproven=unproven).name == "pallas"
+
+
+def load(ref: Ref) -> Array:
+    """A tile, in float32."""
+    tile: Array = plgpu.load(ref, layout=LAYOUT, optimized=False)
+    return tile.astype(jnp.float32)
+
+
+def spread(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
+    """A tile with the vector along `axis`."""
+    tile: Array = plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), LAYOUT)
+    return tile

@@ -1,0 +1,121 @@
+"""Holds the row-wise kernels to their formulas in float64."""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scan_cases import on_cpu
+from simulated_hopper import pretend_hopper
+
+from hydra_jax import ModelConfig
+from hydra_jax.model.language_model import assemble, outline
+from pallas_kernels import backends, rowwise
+
+
+def with_gradients(function, *operands):
+    """Every result, and the gradients for cotangents that differ everywhere and that bfloat16 holds."""
+    results, pullback = jax.vjp(function, *operands)
+    leaves, tree = jax.tree.flatten(results)
+    cotangents = [(jnp.arange(y.size).reshape(y.shape) % (13 + i) - 6).astype(y.dtype) for i, y in enumerate(leaves)]
+    return *leaves, *pullback(tree.unflatten(cotangents))
+
+
+def swiglu(x):
+    value, gate = jnp.split(x, 2, axis=-1)
+    return value * gate / (1 + jnp.exp(-gate))
+
+
+def branch_norm(x, scale):
+    return x, scale * x / jnp.sqrt(jnp.mean(x**2, axis=-1, keepdims=True) + 1e-5)
+
+
+def softmax_odds(scores):
+    odds = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
+    return odds, scores.max(axis=-1), odds.sum(axis=-1)
+
+
+def program(formula, backend=None):
+    function = formula if backend is None else functools.partial(getattr(rowwise, formula.__name__), backend=backend)
+    return jax.jit(function if formula is softmax_odds else functools.partial(with_gradients, function))
+
+
+def inputs(formula, shape):
+    random = np.random.default_rng(0)
+    x = random.standard_normal(shape, np.float32) * np.geomspace(1e-3, 30, shape[-2])[:, None]
+    scale = [np.float32(random.normal(1, 0.3, shape[-1]))] if formula is branch_norm else []
+    return x.astype(jnp.bfloat16), *scale
+
+
+def check(formula, shape, backend, context=contextlib.nullcontext):
+    operands = inputs(formula, shape)
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        truth = jax.device_get(program(formula)(*(np.float64(operand) for operand in operands)))
+    with context():
+        results = jax.device_get(program(formula, backend)(*operands))
+    for ours, right in zip(results, truth, strict=True):
+        errors = np.linalg.norm(np.float64(ours) - right, axis=-1) / np.linalg.norm(right, axis=-1)
+        assert errors.max() < (1e-2 if ours.dtype == jnp.bfloat16 else 1e-4)
+
+
+SMALL = [(swiglu, (2, 16, 1024)), (branch_norm, (2, 64, 256)), (softmax_odds, (3, 16_384))]
+LARGE = [(swiglu, (4, 2048, 3072)), (branch_norm, (8, 2048, 768)), (softmax_odds, (500, 65_536))]
+
+
+@pytest.mark.parametrize(("formula", "shape"), SMALL)
+@pytest.mark.parametrize("backend", ["pallas", "xla"])
+def test_on_a_cpu(backend, formula, shape):
+    check(formula, shape, backend, functools.partial(on_cpu, backend))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("formula", "shape"), LARGE)
+def test_on_a_gpu(formula, shape):
+    check(formula, shape, "pallas")
+
+
+@pytest.mark.parametrize(("formula", "shape"), SMALL)
+@pytest.mark.parametrize("switch", ["", "1"])
+def test_auto_lowers_the_kernels_only_on_trial(monkeypatch, switch, formula, shape):
+    monkeypatch.setenv(backends.TRIAL, switch)
+    with pretend_hopper():
+        text = program(formula, "auto").trace(*inputs(formula, shape)).lower(lowering_platforms=("cuda",)).as_text()
+    assert ("custom_call @mosaic_gpu" in text) == bool(switch)
+
+
+@pytest.mark.parametrize(
+    ("formula", "shape", "message"),
+    [
+        (swiglu, (15, 512), "rows in multiples of 16"),
+        (branch_norm, (64, 2048), "up to 1024"),
+        (softmax_odds, (2, 50_257), "columns in multiples of 8192"),
+    ],
+)
+def test_a_named_kernel_refuses_other_shapes(formula, shape, message):
+    with pretend_hopper(), pytest.raises(backends.UnsupportedError, match=message):
+        program(formula, "pallas").trace(*inputs(formula, shape))
+
+
+def test_a_model_on_trial_keeps_its_gradients_and_xla_still_means_xla(monkeypatch):
+    monkeypatch.setenv(backends.TRIAL, "1")
+    config = ModelConfig(width=256, layers=1, mlp_width=256, vocab_size=8192, pattern="A")
+    tokens = np.random.default_rng(0).integers(8192, size=(1, 33))
+
+    def loss(weights, backend):
+        model = assemble(outline(config, dtype="bfloat16", backend=backend)[0], weights, None)
+        features, _ = model.features(tokens[:, :-1], None)
+        return model.loss(features[:, -2:], None, tokens[:, -2:], jnp.ones((1, 2)), chunk=2)
+
+    random = np.random.default_rng(1)
+    weights = jax.tree.map(lambda w: np.float32(random.normal(w.ndim == 1, 0.1, w.shape)), outline(config)[1])
+    gradient = jax.jit(jax.grad(loss), static_argnums=1)
+    with on_cpu("pallas"):
+        ours, plain = (str(gradient.trace(weights, backend).jaxpr) for backend in ("auto", "xla"))
+        results = jax.device_get([gradient(weights, backend) for backend in ("auto", "xla")])
+    for kernel in ("swiglu_gradient", "branch_norm_gradients", "softmax_odds"):
+        assert kernel in ours
+        assert kernel not in plain
+    errors = jax.tree.map(lambda a, b: np.linalg.norm(a - b) / np.linalg.norm(b), *results)
+    assert max(jax.tree.leaves(errors)) < 2e-2
