@@ -27,6 +27,8 @@ def branch_norm(
     x: Float[Array, "*tokens width"], scale: Float[Array, " width"], *, backend: Backend = "auto"
 ) -> tuple[Float[Array, "*tokens width"], Float[Array, "*tokens width"]]:
     """`x` itself, to add the branch to, and its `rms_norm`. One kernel then takes the gradients of both."""
+    if scale.shape != x.shape[-1:]:
+        raise ValueError(f"scale must have shape {x.shape[-1:]}, but has {scale.shape}")
     if tiles.uses_kernel("the branch norm", backend, x, rows=ROWS, columns=COLUMNS, most=MAX_WIDTH):
         return _pallas(x, scale.astype(jnp.float32))
     return x, rms_norm(x, scale)

@@ -24,6 +24,8 @@ def softmax_odds(
 
     It is for a hand-written gradient, and the kernel has none of its own.
     """
+    if scores.ndim != 2:
+        raise ValueError(f"scores must be [tokens, vocab], but have shape {scores.shape}")
     size = math.prod(SLAB)
     if tiles.uses_kernel("the softmax", backend, scores, rows=1, columns=size, most=MAX_SLABS * size):
         odds, peak, total = _pallas(scores.reshape(len(scores), -1, *SLAB))

@@ -19,6 +19,8 @@ COMPILER_PARAMS = plgpu.CompilerParams(
 
 def uses_kernel(op: str, backend: backends.Backend, x: Array, *, rows: int, columns: int, most: int = 2**31) -> bool:
     """Chooses for a kernel that takes rows and columns in those multiples, and at most `most` columns."""
+    if not x.ndim:
+        raise ValueError(f"{op} takes an array of rows, not a scalar")
     obstacle = backends.hopper_obstacle()
     if x.dtype != jnp.bfloat16:
         obstacle = obstacle or f"needs bfloat16, not {x.dtype}"

@@ -62,6 +62,7 @@ def check(formula, shape, backend, context=contextlib.nullcontext):
 
 SMALL = [(swiglu, (2, 16, 1024)), (branch_norm, (2, 64, 256)), (softmax_odds, (3, 16_384))]
 LARGE = [(swiglu, (4, 2048, 3072)), (branch_norm, (8, 2048, 768)), (softmax_odds, (500, 65_536))]
+WIDEST = [(branch_norm, (2, 64, 1024)), (softmax_odds, (4, 114_688))]
 
 
 @pytest.mark.parametrize(("formula", "shape"), SMALL)
@@ -71,7 +72,7 @@ def test_on_a_cpu(backend, formula, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("formula", "shape"), LARGE)
+@pytest.mark.parametrize(("formula", "shape"), LARGE + WIDEST)
 def test_on_a_gpu(formula, shape):
     check(formula, shape, "pallas")
 
@@ -96,6 +97,24 @@ def test_auto_lowers_the_kernels_only_on_trial(monkeypatch, switch, formula, sha
 def test_a_named_kernel_refuses_other_shapes(formula, shape, message):
     with pretend_hopper(), pytest.raises(backends.UnsupportedError, match=message):
         program(formula, "pallas").trace(*inputs(formula, shape))
+
+
+@pytest.mark.parametrize("backend", ["pallas", "xla"])
+def test_a_broken_logit_shows_in_its_own_row(backend):
+    scores = np.zeros((3, 8192), jnp.bfloat16)
+    scores[:, 77] = np.nan, np.inf, -np.inf
+    with on_cpu(backend):
+        total = np.asarray(program(softmax_odds, backend)(scores)[2])
+    np.testing.assert_array_equal(total, [np.nan, np.nan, 8191])
+
+
+def test_a_wrong_operand_is_named():
+    with pytest.raises(ValueError, match=r"scores must be \[tokens, vocab\]"):
+        rowwise.softmax_odds(jnp.ones((2, 2, 8)))
+    with pytest.raises(ValueError, match=r"scale must have shape \(8,\)"):
+        rowwise.branch_norm(jnp.ones((2, 8)), jnp.ones(1))
+    with pytest.raises(ValueError, match="swiglu takes an array of rows"):
+        rowwise.swiglu(jnp.ones(()))
 
 
 def test_a_model_on_trial_keeps_its_gradients_and_xla_still_means_xla(monkeypatch):
