@@ -122,7 +122,7 @@ def test_validating_and_sampling_lower_for_cuda_on_the_pallas_kernels(monkeypatc
     context = generation._begin.eval_shape(model, token, flag)
     for traced in (
         validation.token_losses.trace(graph, weights, codes, rows, 0, ONE_DEVICE),
-        generation._decode.trace(model, context, Sampler(9, 0.8, (5, 0.9), 0), flag, 0, 0, 0, 64),
+        generation._decode.trace(model, context, Sampler(9, 0.8, (5, 0.9), 0), flag, 0, (0, 0), 0, 64),
     ):
         assert "custom_call @mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
