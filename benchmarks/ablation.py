@@ -131,7 +131,7 @@ def main(argv=None):
     compilation.enable_cache()
     try:
         print(ablate(arguments))
-    except (HydraError, data.DataError, UnsupportedError, OSError) as error:
+    except (HydraError, UnsupportedError, OSError) as error:
         sys.exit(str(error))
 
 
