@@ -4,12 +4,13 @@ import struct
 import sys
 
 import pytest
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.record_writer import RecordWriter
 
 from hydra_jax.errors import HydraError
 from hydra_jax.training import trackers
 from hydra_jax.training.trackers import Trackers
+
+event_pb2 = pytest.importorskip("tensorboardX.proto.event_pb2")
+record_writer = pytest.importorskip("tensorboardX.record_writer")
 
 SETTINGS = {"preset": "tiny", "model": {"width": 64}, "steps": None}
 
@@ -33,7 +34,7 @@ def events(folder):
         content = path.read_bytes()
         while content:
             (size,) = struct.unpack_from("Q", content)
-            yield Event.FromString(content[12 : 12 + size])
+            yield event_pb2.Event.FromString(content[12 : 12 + size])
             content = content[16 + size :]
 
 
@@ -41,7 +42,7 @@ def curve(folder, name):
     """The points that TensorBoard shows: a session's start drops those from its step on."""
     points = []
     for event in events(folder):
-        if event.session_log.status == SessionLog.START:
+        if event.session_log.status == event_pb2.SessionLog.START:
             points = [point for point in points if point[0] < event.step]
         points += [(event.step, value.simple_value) for value in event.summary.value if value.tag == name]
     return points
@@ -108,11 +109,11 @@ def test_a_full_disk_warns_once_and_hides_no_error_of_the_run(tmp_path, monkeypa
         raise OSError("No space left on device")
 
     with pytest.raises(KeyError), Trackers(tmp_path, SETTINGS, tensorboard=True, wandb=None, done=0) as tracking:
-        monkeypatch.setattr(RecordWriter, "write", fail)
+        monkeypatch.setattr(record_writer.RecordWriter, "write", fail)
         for step in range(1, 30):
             tracking.log({"step": step, "loss": 1.0})
         assert caplog.text.count("No space left") == 1
-        monkeypatch.setattr(RecordWriter, "close", fail)
+        monkeypatch.setattr(record_writer.RecordWriter, "close", fail)
         raise KeyError
 
 

@@ -151,9 +151,16 @@ def test_the_kernels_lower_for_hopper(case, width):
 
 @pytest.mark.gpu
 def test_x_and_z_are_never_copied():
-    """Apart from the kernels and the test's cotangent, all that writes a large array is two updates in place."""
+    """Apart from the kernels, all that writes a large array is two updates in place."""
     rows, length, layout = 4, 1001, ScanLayout(24)
-    text = traced(Case(layout, rows, length), 3432).lower().compile().as_text()
+    (projection, weights, _), _ = Case(layout, rows, length).inputs(jnp.bfloat16)
+
+    @jax.jit
+    def both(d_y, *operands):
+        y, pullback = jax.vjp(lambda *operands: mamba3_scan(*operands, layout, backend="pallas"), *operands)
+        return y, pullback(d_y)
+
+    text = both.lower(projection[..., : 24 * 64], projection[..., :3432], weights).compile().as_text()
     writers = []
     instruction = re.compile(r"^ *(?:ROOT )?(\S+) = \w+\[([\d,]+)\]\S* ([\w-]+)\(", re.MULTILINE)
     for name, shape, op in instruction.findall(text[text.index("ENTRY") :]):
@@ -161,5 +168,5 @@ def test_x_and_z_are_never_copied():
         if is_large and op not in ("parameter", "get-tuple-element", "bitcast", "custom-call"):
             writers.append((shape, name))
     shapes, names = zip(*sorted(writers), strict=True)
-    assert shapes == ("4,1001,1536", "4,1001,3432", "4,1001,3432")
-    assert all("dynamic_update_slice" in name for name in names[1:])
+    assert shapes == ("4,1001,3432", "4,1001,3432")
+    assert all("dynamic_update_slice" in name for name in names)
