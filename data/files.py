@@ -69,6 +69,8 @@ def format_of(name: str) -> str | None:
 
 
 def expand(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(f"Expected the path of a file or a folder, not a {type(path).__name__}.")
     return Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
 
 

@@ -1,13 +1,45 @@
 """Where progress is shown."""
 
+import errno
 import importlib.util
+import os
+from typing import IO, Any, cast
 
 from rich.console import Console
+
+
+class _Expendable:
+    """A stream that drops what it cannot write. The signal that stops a run also ends its `tee` or its terminal."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):  # The reader is gone for good, and others write here too.
+                with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+                    os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
+
+    def flush(self) -> None:
+        self.write("")
+
+
+class _Console(Console):
+    @property  # type: ignore[misc]
+    def file(self) -> IO[str]:
+        return cast(IO[str], _Expendable(super().file))
 
 
 def stderr_console(*, quiet: bool = False) -> Console:
     """Prints text as it is. Rich's bars need ipywidgets in a notebook, so one without them is treated as a log."""
     jupyter = None if importlib.util.find_spec("ipywidgets") else False
-    return Console(
+    return _Console(
         stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet, force_jupyter=jupyter
     )

@@ -281,6 +281,11 @@ def test_a_failure_only_warns(trouble, hub, monkeypatch, tmp_path, caplog):
     assert "the push failed" in caplog.text and advice in caplog.text and not hub.commits
 
 
+def test_a_hub_name_without_its_scheme_is_shown_to_be_a_folder():
+    assert CacheSync("owner/name").destination == f"the folder {Path.cwd() / 'owner/name'}"
+    assert CacheSync("hf://owner/name").destination == "hf://owner/name"
+
+
 def test_with_no_remote_nothing_happens(monkeypatch):
     monkeypatch.delattr(cache_sync, "_Transfer")
     with CacheSync(None) as sync:

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import hydra_jax
 from hydra_jax.cli import main
+from hydra_jax.training.model_path import locate
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -41,6 +43,18 @@ def test_a_wrong_path_is_explained(project, monkeypatch, capsys, command, path, 
     monkeypatch.chdir(project)
     assert main([*command.split(), path]) == 1
     assert message in capsys.readouterr().err.partition("error: ")[2]
+
+
+def test_a_checkpoint_is_found_through_a_link_and_from_beside_it(project, tmp_path, monkeypatch):
+    run = (project / "runs" / "first").resolve()
+    (tmp_path / "best").symlink_to(run / "checkpoints" / "24")
+    monkeypatch.chdir(run / "checkpoints")
+    assert locate(tmp_path / "best") == locate(Path("24")) == (run, 24)
+
+
+def test_a_loaded_model_is_not_taken_for_a_path(project, tmp_path):
+    with pytest.raises(hydra_jax.HydraError, match="path of a file or a folder, not a TrainedModel"):
+        hydra_jax.export(hydra_jax.load(project / "exports" / "small"), tmp_path / "out")
 
 
 @pytest.mark.parametrize("path", ["runs/first", "exports/small"])

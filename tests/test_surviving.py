@@ -1,11 +1,13 @@
 """Signals, kills, damage, a full disk and steps that are not finite. The unbroken run is the yardstick."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import math
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -25,6 +27,7 @@ from hydra_jax import HydraError
 from hydra_jax.data import Batches
 from hydra_jax.training import checkpoint_folder, checkpoints, loop, run_folder
 from hydra_jax.training.checkpoint_folder import Tally
+from hydra_jax.training.interrupts import Interrupts
 from hydra_jax.training.metrics import MetricsFile
 
 ROOT = Path(__file__).parents[1]
@@ -141,6 +144,29 @@ def test_signals_save_the_step_that_they_came_in(unbroken, fresh, monkeypatch):
     assert_same_run(fresh, unbroken)
 
 
+@pytest.mark.parametrize(("opened", "number"), [(os.pipe, signal.SIGTERM), (os.openpty, signal.SIGHUP)])
+def test_a_signal_that_also_ends_the_reader_of_the_output_still_saves(copied, monkeypatch, opened, number):
+    reader, writer = opened()
+    before_steps(monkeypatch, {27: lambda: (os.close(reader), signal.raise_signal(number))})
+    usual = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        with os.fdopen(writer, "w") as stream, contextlib.redirect_stderr(stream), pytest.raises(SystemExit) as caught:
+            hydra_jax.train(dataclasses.replace(copied, steps=40))
+    finally:
+        signal.signal(signal.SIGHUP, usual)
+    assert (caught.value.code, saved_steps(copied)[-1]) == (128 + number, 27)
+
+
+def test_a_run_under_nohup_outlasts_its_terminal():
+    usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with (interrupts := Interrupts()).deferred():
+            signal.raise_signal(signal.SIGHUP)
+    finally:
+        signal.signal(signal.SIGHUP, usual)
+    assert interrupts.received is None
+
+
 def test_a_second_ctrl_c_ends_the_command_at_once():
     program = """
 import signal, threading, hydra_jax.cli
@@ -254,6 +280,34 @@ def test_skips_are_counted_across_resumes_and_a_streak_stops_the_run(copied, com
     assert saved_steps(config)[-1] == 30
 
 
+def test_weights_that_keep_failing_do_not_push_out_earlier_checkpoints(copied, compiled_step, monkeypatch):
+    poison(monkeypatch, compiled_step, range(27, 41))
+    with pytest.raises(HydraError, match=r"diverged at step 34: .* a checkpoint before step 26,"):
+        hydra_jax.train(dataclasses.replace(copied, steps=40, checkpoint_every=2, max_skips=8))
+    assert saved_steps(copied) == [20, 24, 26]
+
+
+def test_an_extension_that_saved_nothing_can_be_taken_back(unbroken, copied, monkeypatch):
+    before_steps(monkeypatch, {27: lambda: 1 / 0})
+    with pytest.raises(ZeroDivisionError):
+        hydra_jax.train(dataclasses.replace(copied, steps=40, checkpoint_every=40))
+    assert hydra_jax.train(copied).steps == 24
+    assert_same_run(copied, unbroken)
+
+    shutil.rmtree(Path(copied.out, "checkpoints/24"))  # Step 20 never ended a schedule.
+    with pytest.raises(HydraError, match="cannot be given a budget of 20 steps"):
+        hydra_jax.train(dataclasses.replace(copied, steps=20))
+
+
+def test_a_lost_record_is_found_in_the_newest_checkpoint(copied):
+    Path(copied.out, "config.json").unlink()
+    with pytest.raises(HydraError, match=r"lost its config\.json") as caught:
+        hydra_jax.train(copied)
+    source, target = re.search(r"Copy (\S+/24/\S+) to (\S+)\.$", str(caught.value)).groups()
+    shutil.copy(source, target)
+    assert hydra_jax.train(copied).steps == 24
+
+
 def test_weights_that_overflow_reach_no_checkpoint(copied, monkeypatch):
     monkeypatch.setattr(loop, "schedule", lambda options, step, steps: math.inf)
     with pytest.raises(HydraError, match="diverged at step 25: the weights are not finite"):
@@ -272,7 +326,7 @@ def test_the_newest_and_the_best_checkpoints_stay(tmp_path):
     assert kept == [[1], [1, 2], [2, 3], [3, 4], [4, 5], [4, 5, 6], [4, 6, 7], [7, 8]]
 
 
-def test_a_run_starts_from_anothers_weights_on_other_data(copied, tmp_path, monkeypatch):
+def test_a_run_starts_from_anothers_weights_on_other_data(copied, tmp_path, monkeypatch, capsys):
     rng, source, tiny = random.Random(1), Path(copied.out), hydra_jax.preset("tiny")
     (tmp_path / "other.txt").write_text("\n\n".join(" ".join(rng.choices(WORDS, k=40)) for _ in range(100)))
     changes = {"data": tmp_path / "other.txt", "out": tmp_path / "new", "init_from": source / "checkpoints/20"}
@@ -282,7 +336,10 @@ def test_a_run_starts_from_anothers_weights_on_other_data(copied, tmp_path, monk
         hydra_jax.train(dataclasses.replace(config, model=dataclasses.replace(tiny.model, layers=3)))
 
     monkeypatch.setattr(loop, "schedule", lambda options, step, steps: 0.0)
-    hydra_jax.train(config)
+    hydra_jax.train(dataclasses.replace(config, profile_from=2))
+    notes = capsys.readouterr().err
+    assert re.search(r"it brings .*--model\.layers 1,", notes)
+    assert "no profile: --profile-from is 2, and the steps left are 1 to 1" in notes
     models = checkpoints.load_model(tmp_path / "new", 1, copied), checkpoints.load_model(source, 20, copied)
     jax.tree.map(np.testing.assert_array_equal, *models)
     assert (tmp_path / "new/tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()

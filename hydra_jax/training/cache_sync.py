@@ -48,6 +48,13 @@ class CacheSync:
         self._sent: set[Path] = set()
         self._said: set[str] = set()
 
+    @property
+    def destination(self) -> str | None:
+        """The remote in words, which show a Hub name without its `hf://` to be a folder."""
+        if self._remote is None or self._remote.startswith("hf://"):
+            return self._remote
+        return f"the folder {Path(self._remote).absolute()}"
+
     def __enter__(self) -> Self:
         if self._remote is not None:
             compilation.enable_cache()

@@ -1,4 +1,4 @@
-"""Puts off SIGTERM and Ctrl-C until the run has saved."""
+"""Puts off SIGTERM, SIGHUP and Ctrl-C until the run has saved."""
 
 import contextlib
 import signal
@@ -35,8 +35,10 @@ class Interrupts:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """A signal in the block takes effect after it, as `KeyboardInterrupt` or as `SystemExit(143)`."""
-        with handling(signal.SIGINT, self._receive), handling(signal.SIGTERM, self._receive):
+        """A signal in the block takes effect after it, as `KeyboardInterrupt` or as `SystemExit(128 + its number)`."""
+        is_fatal = signal.getsignal(signal.SIGHUP) == signal.SIG_DFL  # Under nohup it is not, and the run goes on.
+        hang_up = handling(signal.SIGHUP, self._receive) if is_fatal else contextlib.nullcontext()
+        with handling(signal.SIGINT, self._receive), handling(signal.SIGTERM, self._receive), hang_up:
             yield
         if self.received == signal.SIGINT:
             raise KeyboardInterrupt

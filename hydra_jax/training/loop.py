@@ -66,6 +66,8 @@ def train(config: Config, began: float, on_metrics: Listener | None = None) -> S
         if hosts.is_first:
             stack.enter_context(run_folder.claim(folder))
         caches = stack.enter_context(CacheSync(config.sync_cache, pushes=hosts.is_first))
+        if caches.destination is not None:
+            display.note(f"caches: shared through {caches.destination}")
         run = start.open_run(config, folder, placement, hosts, display)
         return _finish(run, _Job(placement, hosts, display, caches, began, on_metrics))
 
@@ -183,7 +185,7 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
         stack.enter_context(interrupts.deferred())
         saver = stack.enter_context(checkpoints.Saver(run.folder, run.record, hosts))
         profile: Path | None = run.folder / run_folder.PROFILE if hosts.is_first else None
-        profiler = stack.enter_context(Profiler(config, profile, monitor, display))
+        profiler = stack.enter_context(Profiler(config, profile, todo, monitor, display))
         stack.enter_context(display.progress(run.done, steps))
 
         def save(fed: Fed) -> None:
@@ -191,7 +193,7 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
             metrics.sync()
             hosts.meet()
             if not _is_finite(state.weights):  # A finite gradient can still overflow a weight, at an absurd rate.
-                raise diverged(step, "the weights are not finite")
+                raise diverged(step, "the weights are not finite", step)
             saver.save(step, state, fed.memory, fed.batch.position, monitor.tally)
             saved = step
 
@@ -214,7 +216,8 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
                         hosts.meet()
                         score = validate(config, state.weights, codes, run.tokenizer, validation, placement)
                         monitor.validated(step, score)
-                    if saves:
+                    # Copies of weights that keep failing must not push out the checkpoints before them.
+                    if saves and (step == steps or monitor.tally.skipped_in_a_row < config.checkpoint_every):
                         save(fed)
                     monitor.start_clock()
                 saver.check()

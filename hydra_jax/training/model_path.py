@@ -21,6 +21,8 @@ def is_step(path: Path) -> bool:
 
 def locate(path: Path, unneeded: Collection[str] = ()) -> tuple[Path, int]:
     """The run and the step that `path` means: a run's folder for its newest whole checkpoint, or checkpoints/<step>."""
+    if path.is_dir() and not is_step(path) and is_step(path.resolve()):  # A link, or a name from inside checkpoints/.
+        path = path.resolve()
     if is_step(path) and (folder := path.parent.parent).exists():
         if not path.exists():
             steps = checkpoint_folder.steps_in(folder)

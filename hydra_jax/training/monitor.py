@@ -28,10 +28,10 @@ class Launched(NamedTuple):
     wait: Wait
 
 
-def diverged(step: int, sign: str) -> HydraError:
+def diverged(step: int, sign: str, last_update: int) -> HydraError:
     return HydraError(
-        f"Training diverged at step {step}: {sign}. The checkpoints so far are unharmed. Start a new run with a lower "
-        "--optimizer.learning-rate, from scratch or with --init-from one of them."
+        f"Training diverged at step {step}: {sign}. Start a new run with a lower --optimizer.learning-rate, from "
+        f"scratch or with --init-from a checkpoint before step {last_update}, after which the weights fail."
     )
 
 
@@ -87,8 +87,8 @@ class Monitor:
         if skips or step % self._config.log_every == 0 or step in (1, self._last_step):
             line = {"step": step, "loss": loss, "ppl": perplexity(loss), **values, "skipped": self.tally.skipped}
             self._log(line | {"learning_rate": rate * self._config.optimizer.learning_rate})
-        if self.tally.skipped_in_a_row >= self._config.max_skips:
-            raise diverged(step, f"{self.tally.skipped_in_a_row} steps in a row were skipped (--max-skips)")
+        if (streak := self.tally.skipped_in_a_row) >= self._config.max_skips:
+            raise diverged(step, f"{streak} steps in a row were skipped (--max-skips)", step - streak)
 
     def validated(self, step: int, result: Evaluation) -> None:
         self.tally = self.tally._replace(val_bpb=result.bpb)

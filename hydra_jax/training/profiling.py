@@ -13,12 +13,14 @@ from hydra_jax.training.monitor import Monitor
 class Profiler(contextlib.ExitStack):
     """Traces the steps that the config names, given a folder. Leaving it ends a trace that the run did not outlast."""
 
-    def __init__(self, config: Config, folder: Path | None, monitor: Monitor, display: Display) -> None:
+    def __init__(self, config: Config, folder: Path | None, todo: range, monitor: Monitor, display: Display) -> None:
         super().__init__()
         first = None if folder is None else config.profile_from
         self._window = range(0) if first is None else range(first, first + config.profile_steps)
         self._folder, self._monitor, self._display = folder, monitor, display
         self._is_tracing = False
+        if self._window and self._window.start not in todo and todo.start not in self._window:
+            display.note(f"no profile: --profile-from is {first:,}, and the steps left are {todo[0]:,} to {todo[-1]:,}")
 
     def before(self, step: int) -> None:
         """Starts or ends the trace with the device idle, so that it holds whole steps."""

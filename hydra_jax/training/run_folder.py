@@ -93,6 +93,9 @@ def claim(folder: Path) -> Iterator[None]:
             pass  # Some network file systems have no locks, which is no reason not to train.
         if (folder / RECORD).exists():
             read_record(folder)
+        elif copies := list(folder.glob(f"{CHECKPOINTS}/[0-9]*/record/data.json")):
+            newest = max(copies, key=lambda path: (len(path.parts[-3]), path))
+            raise HydraError(f"The run in {folder} has lost its {RECORD}. Copy {newest} to {folder / RECORD}.")
         elif any(not entry.name.startswith(".") for entry in folder.iterdir()):
             raise HydraError(f"{folder} holds files but no run. Give --out a new or empty folder.")
         try:

@@ -113,7 +113,7 @@ def _announce_backends(config: Config, display: Display) -> None:
 def _begin(config: Config, folder: Path, display: Display) -> Run:
     source = tokenizer = retina = given = None
     if config.init_from is not None:
-        source = expand(config.init_from)
+        asked, source = config, expand(config.init_from)
         if model_folder.is_model_folder(source):
             given = model_folder.read(source)
             shape = dataclasses.replace(config, model=given.model, htm=given.branch or config.htm)
@@ -129,6 +129,8 @@ def _begin(config: Config, folder: Path, display: Display) -> Run:
             tokenizer = checkpoints.load_tokenizer(origin, step)
             retina = _stored_retina(origin, earlier, tokenizer)
         display.note(f"starting from {source}, with its model shape and tokenizer")
+        if taken := [f"{flag(name)} {value}" for name, (_, value) in differences(asked, config).items()]:
+            display.note(f"in place of the preset's values, it brings {', '.join(taken)}")
     _announce_backends(config, display)
     corpus = open_corpus(config)
     display.note("\n".join(corpus.describe()))
@@ -173,7 +175,8 @@ def _resume(config: Config, folder: Path, done: int, display: Display) -> Run:
 def _store_resumed(run: Run, display: Display) -> None:
     before, steps = run_folder.read_record(run.folder).steps, run.record.steps
     if steps != before:
-        if steps <= run.done:
+        # An extension that has saved nothing yet can be taken back.
+        if steps <= run.done and not steps == run.done == checkpoints.load_record(run.folder, run.done).steps:
             raise HydraError(
                 f"The run in {run.folder} is at step {run.done:,}, so it cannot be given a budget of {steps:,} steps. "
                 "Give a larger one, or another --out."
