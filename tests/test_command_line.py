@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 import typing
@@ -9,6 +10,7 @@ import pytest
 
 import hydra_jax
 from hydra_jax.cli import main
+from hydra_jax.cli.printing import print_fields
 from pallas_kernels import backends
 
 ROOT = Path(__file__).parents[1]
@@ -17,7 +19,21 @@ ROOT = Path(__file__).parents[1]
 def test_generate_prints_the_continuation(finished_run, capsys):
     config, summary = finished_run
     assert main(["generate", "--checkpoint", config.out, "--max-tokens", "64"]) == 0
-    assert capsys.readouterr().out == summary.sample + "\n"
+    printed = capsys.readouterr()
+    assert printed.out == summary.sample + "\n"
+    assert re.findall(r"^(.+) backend: \w+ \(.+\)$", printed.err, re.MULTILINE) == ["scan", "step", "temporal memory"]
+
+
+def test_a_kernel_that_needs_bfloat16_names_the_flag(finished_run, capsys):
+    pytest.importorskip("jax_triton")
+    with backends.assuming("A100", (8, 0)):
+        assert main(["generate", "--checkpoint", finished_run[0].out, "--backend", "triton"]) == 1
+    assert capsys.readouterr().err.endswith("or --dtype bfloat16\n")
+
+
+def test_json_has_no_nan(capsys):
+    print_fields({"bpb": float("nan"), "bytes": 3}, as_json=True)
+    assert capsys.readouterr().out == '{"bpb": null, "bytes": 3}\n'
 
 
 def test_inspect_data_counts_the_sample(capsys):

@@ -120,6 +120,7 @@ def test_samples_follow_the_seed_and_the_distribution(model):
         (lambda model: model.logits([[288]]), "id 288 is outside the vocabulary"),
         (lambda model: model.generate_tokens([[-1]]), "id -1 is outside the vocabulary"),
         (lambda model: model.generate_tokens([[]]), "not empty"),
+        (lambda model: model.generate_tokens(None), "list of lists of ids, not of type NoneType"),
         (lambda model: model.trace_memory(""), "not empty"),
         (lambda model: model.generate("text"), "list of strings"),
         (lambda model: model.generate(["text"], temperature=-1), "temperature"),

@@ -58,7 +58,7 @@ def _explain(error: Exception) -> str | None:
     from pallas_kernels.backends import UnsupportedError
 
     if isinstance(error, UnsupportedError):
-        return str(error)
+        return f"{error}, or --dtype bfloat16" if "bfloat16, not" in str(error) else str(error)
     if "RESOURCE_EXHAUSTED" in str(error) and "memory" in str(error):
         advice = "Lower --micro-batch or --val-batch in training, or --batch in eval."
         return f"The device ran out of memory. {advice}\n{str(error).splitlines()[0]}"

@@ -50,7 +50,7 @@ def _score_text(flags: _Eval, source: str) -> dict[str, Any]:
             raise HydraError(f"--{name.replace('_', '-')} applies only to --tasks. Leave it out with --data.")
     config = data.DataConfig(data=source, text_column=flags.text_column)
     files = inspection.evaluation_files(source, config)
-    model = flags.load()
+    model = flags.load(decodes=False)
     print(f"Scoring all of {summary([file for file, _ in files])}.", file=sys.stderr)
     return dataclasses.asdict(model.evaluate(inspection.documents_in(files, source), flags.batch))
 
@@ -59,7 +59,7 @@ def _run_tasks(flags: _Eval) -> dict[str, Any]:
     from hydra_jax.inference.tasks import evaluate_tasks
 
     return evaluate_tasks(
-        flags.load(),
+        flags.load(decodes=True),
         " ".join(flags.tasks).replace(",", " ").split(),
         include_path=flags.include_path,
         limit=flags.limit,

@@ -29,7 +29,7 @@ class _Generate(ModelFlags):
 
 def run(arguments: list[str]) -> None:
     flags = parse(_Generate, "generate", arguments)
-    pieces = flags.load().stream(
+    pieces = flags.load(decodes=True).stream(
         flags.prompt,
         flags.max_tokens,
         flags.temperature,

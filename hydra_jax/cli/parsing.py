@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from typing import TYPE_CHECKING, Any
 
 import tyro
@@ -21,17 +22,22 @@ class ModelFlags:
     checkpoint: str
     """A run, one of its checkpoints/<step>, an import or an export."""
     dtype: Precision = "float32"
-    """Precision of the computation."""
+    """Precision of the computation. The scan's GPU kernels need bfloat16."""
     backend: Backend = "auto"
     """Kernels to use."""
     tokenizer: str | None = None
     """For a model that has none: a tokenizer.json, a folder with one, or a Hub model's name."""
 
-    def load(self) -> "TrainedModel":
+    def load(self, *, decodes: bool) -> "TrainedModel":
+        """Opens the model, and says on stderr what each of its ops will run on."""
         from hydra_jax import compilation
+        from hydra_jax.inference import loading
 
         compilation.enable_cache()
-        return hydra_jax.load(self.checkpoint, self.dtype, backend=self.backend, tokenizer=self.tokenizer)
+        model = hydra_jax.load(self.checkpoint, self.dtype, backend=self.backend, tokenizer=self.tokenizer)
+        for op, choice in loading.choices(model, self.backend, decodes=decodes).items():
+            print(f"{op} backend: {choice.name} ({choice.reason})", file=sys.stderr)
+        return model
 
 
 def _integer(words: list[str]) -> int:

@@ -1,12 +1,13 @@
 """A command's result, as aligned lines or as JSON."""
 
-import json
 from typing import Any
+
+from hydra_jax.training.run_folder import to_json
 
 
 def print_fields(fields: dict[str, Any], *, as_json: bool = False, indent: str = "") -> None:
     if as_json:
-        print(json.dumps(fields))
+        print(to_json(fields).decode(), end="")
         return
     for name, value in fields.items():
         if value in (None, [], {}):

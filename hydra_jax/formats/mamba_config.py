@@ -59,7 +59,7 @@ def to_model(stored: Any, decay: Decay | None, origin: object) -> ModelConfig:
             if type(value) is not kind and not is_number:
                 refuse(prefix + name, value, f"of type {kind.__name__}")
             if kind is int and value < (name != "d_intermediate"):
-                refuse(prefix + name, value, "above zero")
+                refuse(prefix + name, value, "zero or more" if name == "d_intermediate" else "above zero")
             found[name] = kind(value)
         return found
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 from numpy.typing import NDArray
@@ -36,7 +37,13 @@ def from_state_dict(tensors: Tensors, config: ModelConfig, origin: object = "the
         tensors = _without_tied_head(tensors, origin)
     links = list(_links(config))
     check_shapes(tensors, {link.name: link.shape for link in links}, origin)
-    flat = {link.keys: np.asarray(link.to_ours(tensors[link.name]), np.float32, order="C") for link in links}
+    flat = {}
+    for link in links:
+        if not jnp.issubdtype(dtype := tensors[link.name].dtype, jnp.floating):
+            raise HydraError(f"{link.name} in {origin} is {dtype}, not floating point. Import an unquantized copy.")
+        flat[link.keys] = np.asarray(link.to_ours(tensors[link.name]), np.float32, order="C")
+        if not np.isfinite(flat[link.keys]).all():
+            raise HydraError(f"{link.name} in {origin} is not finite. Import a checkpoint from before it diverged.")
     weights: Weights = traverse_util.unflatten_dict(flat)
     return weights
 

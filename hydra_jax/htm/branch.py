@@ -40,11 +40,16 @@ class Recall(NamedTuple):
 
 def backends(config: HtmConfig, backend: Backend = "auto") -> dict[str, Choice]:
     """The backend of each of the branch's ops, and why. It raises if a named backend cannot run."""
-    shape = {"groups": config.pooler.groups, "cells": config.cells}
     return {
         "inhibition": inhibition.choose_backend(width=config.pooler.columns, backend=backend),
-        "temporal memory": temporal_memory.choose_backend(**shape, backend=_memory_backend(backend)),
+        "temporal memory": recall_backend(config, backend),
     }
+
+
+def recall_backend(config: HtmConfig, backend: Backend = "auto") -> Choice:
+    """The backend of the temporal memory, the branch's only op once the pooler is frozen."""
+    shape = {"groups": config.pooler.groups, "cells": config.cells}
+    return temporal_memory.choose_backend(**shape, backend=_memory_backend(backend))
 
 
 @functools.partial(jax.jit, static_argnames=("config", "backend"))

@@ -5,15 +5,18 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from hydra_jax.config import Backend, Precision
+from hydra_jax.config import Backend, Precision, without_cudnn
 from hydra_jax.config_checks import check_choice
 from hydra_jax.data import Tokenizer
 from hydra_jax.data.files import expand
 from hydra_jax.formats import model_folder
 from hydra_jax.formats.model_folder import StoredModel
+from hydra_jax.htm.branch import recall_backend
 from hydra_jax.inference.trained_model import TrainedModel
-from hydra_jax.model.language_model import assemble, backends, outline
+from hydra_jax.model.language_model import assemble, backends, outline, scan_layout
 from hydra_jax.training import checkpoints, model_path
+from pallas_kernels import mamba3_step
+from pallas_kernels.backends import Choice
 
 
 def load(
@@ -26,6 +29,17 @@ def load(
     graph, _ = outline(stored.model, stored.branch, dtype=dtype, backend=backend)
     module = assemble(graph, *jax.device_put((stored.weights, stored.codes)))
     return TrainedModel(module, stored.tokenizer, stored.length)
+
+
+def choices(model: TrainedModel, backend: Backend, *, decodes: bool) -> dict[str, Choice]:
+    """The backend of each op that scoring runs, or decoding too, and why."""
+    module, kernels = model.module, without_cudnn(backend)
+    found = backends(module.config, backend, module.dtype)
+    if decodes and "scan" in found:
+        found["step"] = mamba3_step.choose_backend(kernels, scan_layout(module.config), module.dtype)
+    if module.branch is not None:
+        found["temporal memory"] = recall_backend(module.branch, kernels)
+    return found
 
 
 def read(path: Path, tokenizer: str | Path | Tokenizer | None = None) -> StoredModel:

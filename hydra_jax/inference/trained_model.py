@@ -100,6 +100,8 @@ class TrainedModel:
     ) -> list[list[int]]:
         """Exactly `max_tokens` new ids after each prompt, sampled as in `generate`. No BOS is added."""
         sampler = Sampler.checked(self.module.config.vocab_size, temperature, top_k, top_p, seed)
+        if not isinstance(prompts, Iterable):
+            raise HydraError(f"prompts must be a list of lists of ids, not of type {type(prompts).__name__}.")
         ids = [self._ids(prompt, "Each prompt", ["length"]) for prompt in prompts]
         blocks = list(generation.generate(self.module, ids, _count(max_tokens), sampler, bos=self._bos))
         return np.hstack(blocks).tolist() if blocks else [[] for _ in ids]

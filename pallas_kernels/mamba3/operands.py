@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import numbers
 from typing import Literal, NamedTuple, get_args
 
 import jax.numpy as jnp
@@ -40,9 +41,11 @@ class ScanLayout:
     output_norm: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("heads", "head_size", "state_size", "groups", "rank"):
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
+        for name in ("heads", "head_size", "state_size", "angles", "groups", "rank"):
+            if not isinstance(size := getattr(self, name), numbers.Integral):
+                raise ValueError(f"{name} must be an integer, not {size!r}")
+            if int(size) < 1 and name != "angles":
+                raise ValueError(f"{name} must be at least 1, not {size}")
         if not 0 <= 2 * self.angles <= self.state_size:
             raise ValueError(f"angles must be between 0 and half of state_size ({self.state_size}), not {self.angles}")
         if self.heads % self.groups:
@@ -129,6 +132,17 @@ def _state_shapes(rows: int, layout: ScanLayout) -> list[tuple[int, ...]]:
     return [(*x, layout.state_size), (rows, layout.heads, layout.angles), (rows, *_key_shape(layout)), x]
 
 
+def check_types(projection: object, weights: object, starts: object, state: object) -> None:
+    """Raises a ValueError naming the first operand that is of the wrong kind. The last two may be None."""
+    for name, operand in (("projection", projection), *([] if starts is None else [("starts", starts)])):
+        if not hasattr(operand, "shape"):
+            raise ValueError(f"{name} must be an array, not of type {type(operand).__name__}")
+    if not isinstance(weights, ScanWeights):
+        raise ValueError(f"weights must be a ScanWeights, not of type {type(weights).__name__}")
+    if not isinstance(state, ScanState | None):
+        raise ValueError(f"the state must be a ScanState, not of type {type(state).__name__}")
+
+
 def check_operands(
     projection: Float[Array, "rows length width"],
     weights: ScanWeights,
@@ -137,6 +151,7 @@ def check_operands(
     state: ScanState | None,
 ) -> None:
     """Raises a ValueError naming the first operand that does not fit the layout."""
+    check_types(projection, weights, starts, state)
     if projection.ndim != 3 or 0 in projection.shape:
         raise ValueError(f"projection must be [rows, length, width] and not empty, but has shape {projection.shape}")
     if not jnp.issubdtype(projection.dtype, jnp.floating):

@@ -81,6 +81,11 @@ def mamba3_scan(
         y, in the projection's dtype. With `return_state`, y and the final state, in float32.
     """
     check_operands(projection, weights, layout, starts, initial_state)
+    if any(spec := jax.typeof(projection).sharding.spec):
+        raise ValueError(
+            f"projection is sharded as {spec} on a mesh with Explicit axes: call mamba3_scan on each device's rows, "
+            "under jax.shard_map(..., check_vma=False)"
+        )
     name = choose_backend(backend, layout, projection.dtype, projection.shape).name
     if starts is None:
         # Given a constant, XLA would work out the documents' running sums while it compiles, which is slow.

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from ..backends import Backend, Choice, choose
-from ..mamba3.operands import ScanLayout, ScanState, ScanWeights, check_operands
+from ..mamba3.operands import ScanLayout, ScanState, ScanWeights, check_operands, check_types
 from ..triton_launch import triton_obstacle
 from . import pallas, xla
 
@@ -47,7 +47,7 @@ def mamba3_step(
     """Advances each row by one token: `mamba3_scan` at a length of one, in float32 on every backend.
 
     The state is updated in place if the caller has no further use for it, as in a loop's carry or a donated argument.
-    Its derivatives are those of the `xla` backend, and slow: train through `mamba3_scan`.
+    When it is differentiated, `xla` gives both its values and its derivatives, slowly: train through `mamba3_scan`.
 
     Args:
         projection: The fields of `layout.columns`, side by side.
@@ -60,6 +60,9 @@ def mamba3_step(
     Returns:
         y, in the projection's dtype, and the next state.
     """
+    check_types(projection, weights, starts, state)
+    if state is None:
+        raise ValueError("state must not be None: the first token's is ScanState.zeros(rows, layout)")
     if projection.ndim != 2 or 0 in projection.shape:
         raise ValueError(f"projection must be [rows, width] and not empty, but has shape {projection.shape}")
     rows = len(projection)

@@ -121,6 +121,7 @@ def test_softplus_is_a_flag_that_an_export_remembers(tmp_path, caplog):
         ({"attn_layer_idx": [0]}, r"attn_layer_idx = \[0\]"),
         ({"rms_norm": False}, "rms_norm = False"),
         ({"pad_vocab_size_multiple": 0}, "pad_vocab_size_multiple = 0"),
+        ({"d_intermediate": -1}, "d_intermediate = -1.*zero or more"),
         ({"ssm_cfg": None}, "no ssm_cfg"),
         ({"n_layer": 2}, "backbone.layers.1.norm.weight is missing"),
         ({"tie_embeddings": True}, "lm_head.weight differs"),
@@ -150,6 +151,14 @@ def test_a_tied_matrix_may_have_either_name(official, dropped):
     tensors.save(official / "model.safetensors", state_dict)
     change_json(official / "config.json", tie_embeddings=True)
     np.testing.assert_array_equal(mamba_folder.read(str(official), None, None).weights["embedding"], kept)
+
+
+@pytest.mark.parametrize(("spoil", "message"), [(np.int8, "is int8"), (lambda x: x * np.nan, "is not finite")])
+def test_a_weight_that_is_no_real_number_is_refused_by_name(official, spoil, message):
+    state_dict, name = tensors.load(official / "model.safetensors"), "backbone.layers.0.mixer.in_proj.weight"
+    tensors.save(official / "model.safetensors", state_dict | {name: spoil(state_dict[name])})
+    with pytest.raises(HydraError, match=f"{name} in .* {message}"):
+        hydra_jax.import_checkpoint(official, official / "out")
 
 
 def test_missing_and_damaged_files_are_named(official, tmp_path):

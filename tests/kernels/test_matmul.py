@@ -115,6 +115,7 @@ def test_auto_lowers_the_kernels(transform):
         with pretend_hopper():
             text = jax.jit(transform(program("auto"))).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
         assert text.count("custom_call @mosaic_gpu") == 2
+        assert program is mlp or "reduce_precision" in text  # Or XLA may skip a rounding that the kernel does.
 
 
 def test_a_wrong_operand_is_named():

@@ -1,5 +1,6 @@
 """The choice of backend, the errors, and what the Pallas backend compiles to."""
 
+import functools
 import importlib.util
 import math
 import re
@@ -31,6 +32,7 @@ def test_the_layout_is_the_official_one():
     [
         ({"heads": 0}, "heads"),
         ({"heads": 1, "angles": 65}, "angles"),
+        ({"heads": 1, "angles": 32.0}, "angles must be an integer"),
         ({"heads": 1, "rank": 0}, "rank"),
         ({"heads": 4, "groups": 3}, "groups must divide heads"),
         ({"heads": 1, "decay": "relu"}, "heavy_tail or softplus"),
@@ -119,6 +121,8 @@ def test_a_wrong_operand_is_named():
         ("projection", projection[..., :549], "projection has 549 columns, but .* needs 550"),
         ("projection", projection.astype(np.int32), "projection must be floating point"),
         ("weights", weights._replace(B_bias=weights.B_norm), r"weights.B_bias must have shape \(2, 128\)"),
+        ("weights", weights._asdict(), "weights must be a ScanWeights, not of type dict"),
+        ("initial_state", tuple(state), "state must be a ScanState, not of type tuple"),
         ("weights", weights._replace(D=None), r"weights.D is missing: .* shape \(2,\)"),
         ("weights", weights._replace(out_norm=weights.B_norm), "weights.out_norm must be None"),
         ("starts", starts.astype(np.int32), "starts must be boolean"),
@@ -127,6 +131,19 @@ def test_a_wrong_operand_is_named():
     ]:
         with pytest.raises(ValueError, match=message):
             mamba3_scan(layout=LAYOUT, **right | {name: wrong})
+
+
+def test_an_explicit_mesh_gets_advice_that_works():
+    layout, rows = ScanLayout(2, head_size=4, state_size=8, angles=2), jax.P("data")
+    (projection, weights, _), _ = Case(layout, 2, 9).inputs(jnp.float32)
+    scan = functools.partial(mamba3_scan, layout=layout)
+    plain = jax.jit(scan)(projection, weights)
+    with jax.set_mesh(jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        projection = jax.device_put(projection, rows)
+        with pytest.raises(ValueError, match=r"Explicit axes: .* under jax\.shard_map"):
+            scan(projection, weights)
+        mapped = jax.shard_map(scan, in_specs=(rows, jax.P()), out_specs=rows, check_vma=False)
+        np.testing.assert_allclose(jax.jit(mapped)(projection, weights), plain, rtol=1e-5, atol=1e-6)
 
 
 def traced(case, width):

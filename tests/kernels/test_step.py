@@ -114,8 +114,12 @@ def shapes_of(layout, rows, length=2):
 def test_pallas_lowers_to_one_kernel_that_updates_the_state_in_place(layout):
     with pretend((9, 0)):
         traced = steps.trace("pallas", layout, *shapes_of(layout, 128))
-    (call,) = re.findall("custom_call @mosaic_gpu.*", traced.lower(lowering_platforms=("cuda",)).as_text())
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    before, call, after = re.split("(.*custom_call @mosaic_gpu.*)", text)
     assert call.count("output_operand_alias<") == len(ScanState._fields)
+    # Without a barrier on each side, XLA can lose the update: see `pallas_kernels.in_place`.
+    assert "optimization_barrier" in before.rpartition("func.func")[2]
+    assert "optimization_barrier" in after.partition("func.func")[0]
 
 
 @pytest.mark.parametrize(
@@ -159,6 +163,8 @@ def test_operands_that_do_not_fit_are_named():
         ({"projection": projection}, r"must be \[rows, width\]"),
         ({"projection": projection[:, 0, :9]}, "has 9 columns"),
         ({"starts": starts}, r"starts must have shape \(3,\)"),
+        ({"starts": [True] * 3}, "starts must be an array, not of type list"),
+        ({"state": None}, "ScanState.zeros"),
         ({"starts": np.zeros(3)}, "starts must be boolean"),
         ({"state": state._replace(x=state.x[:1])}, "state.x must have shape"),
         ({"state": state._replace(ssm=np.float16(state.ssm))}, "state.ssm must be float32"),
