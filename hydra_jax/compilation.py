@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import gc
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,18 @@ def cache_folder() -> Path | None:
     """Where JAX keeps compiled programs, or None if it keeps none, or keeps them in a bucket."""
     place = str(jax.config.jax_compilation_cache_dir or "")
     return Path(place) if place and "://" not in place and jax.config.jax_enable_compilation_cache else None
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Pauses Python's cycle collector, which would search a large trace again and again while it grows."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache

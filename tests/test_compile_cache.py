@@ -1,5 +1,6 @@
 """A restart finds the programs of the start before it, and imports nothing slow that it does not need."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -44,3 +45,15 @@ def test_triton_leaves_an_installed_torch_alone(tmp_path):
     (tmp_path / "torch.py").write_text("class Tensor: ...")
     path = os.pathsep.join([str(tmp_path), *sys.path])
     subprocess.run([sys.executable, "-c", TRITON_PROGRAM], env=os.environ | {"PYTHONPATH": path}, check=True)
+
+
+@pytest.mark.parametrize("before", [gc.enable, gc.disable])
+def test_a_failed_trace_leaves_the_collector_as_it_was(before):
+    before()
+    try:
+        with pytest.raises(ZeroDivisionError), compilation.without_collecting():
+            assert not gc.isenabled()
+            raise ZeroDivisionError
+        assert gc.isenabled() == (before is gc.enable)
+    finally:
+        gc.enable()

@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from hydra_jax.compilation import REPEATABLE
+from hydra_jax.compilation import REPEATABLE, without_collecting
 from hydra_jax.config import Config
 from hydra_jax.htm import Recall
 from hydra_jax.mesh import sharding
@@ -58,7 +58,8 @@ def state_shapes(config: Config, placement: Placement = ONE_DEVICE) -> TrainStat
 
 def compile_step(config: Config, bos: int, placement: Placement = ONE_DEVICE) -> jax.stages.Compiled:
     """`trace_step`, compiled."""
-    lowered: jax.stages.Lowered = trace_step(config, bos, placement).lower()
+    with without_collecting():
+        lowered: jax.stages.Lowered = trace_step(config, bos, placement).lower()
     return lowered.compile({} if config.autotune else REPEATABLE)
 
 
