@@ -96,8 +96,9 @@ def assert_the_layers_share_the_fused_kernels(program):
 def test_the_base_step_lowers_for_cuda_on_the_pallas_kernels(monkeypatch):
     monkeypatch.setattr(backends, "compute_capability", lambda: (9, 0))
     config = hydra_jax.preset("base", backend="pallas")
-    traced = trace_step(config, config.model.vocab_size - 1)
-    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    with jax.transfer_guard("disallow_explicit"):  # A start would wait here for the device to claim its memory.
+        traced = trace_step(config, config.model.vocab_size - 1)
+        program = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert_the_layers_share_the_fused_kernels(program)
     assert program.count("tf.aliasing_output") == len(jax.tree.leaves(traced.out_info[0]))
 

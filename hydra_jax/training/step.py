@@ -52,7 +52,8 @@ def initial_state(config: Config, placement: Placement = ONE_DEVICE) -> TrainSta
 def state_shapes(config: Config, placement: Placement = ONE_DEVICE) -> TrainState:
     """The state's shapes, dtypes and shardings, with nothing allocated."""
     _, weights = outline(config.model, config.branch)
-    state = TrainState(weights, jax.eval_shape(make_optimizer(config).init, weights))
+    # Making the optimizer is traced too: run, it would wait seconds for a GPU to claim its memory.
+    state = TrainState(weights, jax.eval_shape(lambda weights: make_optimizer(config).init(weights), weights))
     return placement.shapes(state, placement.specs(state))
 
 
