@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from hydra_jax.cli import main, train
 from hydra_jax.data import Batches, OutageError
 from hydra_jax.training import loop
+from hydra_jax.training.step import compile_step
 
 compiled = {}
 train.EXIT_SECONDS = 3600  # This process goes on after a failure.
@@ -27,12 +28,12 @@ def run(start):
             signal.raise_signal(signal.SIGTERM)
         return real(options, step, steps)
 
-    def compile_step(config, bos, placement, real=loop.compile_step):
+    def lower_step(config, bos, placement):
         if placement not in compiled:
-            compiled[placement] = real(config, bos, placement)
+            compiled[placement] = compile_step(config, bos, placement)
         if "program" in start:
             Path(start["program"]).write_text(compiled[placement].as_text())
-        return compiled[placement]
+        return lambda: compiled[placement]
 
     class Failing(Batches):
         def __next__(self):
@@ -41,7 +42,7 @@ def run(start):
                 raise OutageError("The Hub is out of reach.")
             return batch
 
-    patches = mock.patch.multiple(loop, schedule=schedule, compile_step=compile_step, Batches=Failing)
+    patches = mock.patch.multiple(loop, schedule=schedule, lower_step=lower_step, Batches=Failing)
     with patches, contextlib.chdir(start.get("folder", ".")):
         try:
             return main([*sys.argv[2:], *start.get("flags", [])])

@@ -4,12 +4,16 @@ import gc
 import os
 import subprocess
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
 import pytest
+from micro_run import micro_config
 
+import hydra_jax
 from hydra_jax import compilation
+from hydra_jax.training import loop
 from pallas_kernels import backends
 from pallas_kernels.inhibition import pallas
 
@@ -45,6 +49,19 @@ def test_triton_leaves_an_installed_torch_alone(tmp_path):
     (tmp_path / "torch.py").write_text("class Tensor: ...")
     path = os.pathsep.join([str(tmp_path), *sys.path])
     subprocess.run([sys.executable, "-c", TRITON_PROGRAM], env=os.environ | {"PYTHONPATH": path}, check=True)
+
+
+def test_the_recall_is_prepared_while_the_step_compiles_and_a_failure_ends_the_run(micro_corpus, tmp_path, monkeypatch):
+    prepared = threading.Event()
+
+    def compile_step():
+        assert prepared.wait(60), "the recall waited for the step"
+        raise MemoryError
+
+    monkeypatch.setattr(loop, "lower_step", lambda *_: compile_step)
+    monkeypatch.setattr(loop, "feed", lambda *_, **__: prepared.set() or [])
+    with pytest.raises(MemoryError):
+        hydra_jax.train(micro_config(micro_corpus, tmp_path / "run"))
 
 
 @pytest.mark.parametrize("before", [gc.enable, gc.disable])

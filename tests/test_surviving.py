@@ -29,6 +29,7 @@ from hydra_jax.training import checkpoint_folder, checkpoints, loop, run_folder
 from hydra_jax.training.checkpoint_folder import Tally
 from hydra_jax.training.interrupts import Interrupts
 from hydra_jax.training.metrics import MetricsFile
+from hydra_jax.training.step import compile_step
 
 ROOT = Path(__file__).parents[1]
 # Runs the command line, and kills it at the given call of the given function.
@@ -47,13 +48,13 @@ main(flags)
 @pytest.fixture(scope="module")
 def compiled_step(finished_run):
     config, _ = finished_run
-    return loop.compile_step(config, config.model.vocab_size - 1)
+    return compile_step(config, config.model.vocab_size - 1)
 
 
 @pytest.fixture
 def unbroken(finished_run, compiled_step, monkeypatch):
     """The finished run's config. The runs of the test skip tracing their step, which is that run's."""
-    monkeypatch.setattr(loop, "compile_step", lambda *_: compiled_step)
+    monkeypatch.setattr(loop, "lower_step", lambda *_: lambda: compiled_step)
     return finished_run[0]
 
 
@@ -96,7 +97,7 @@ def poison(monkeypatch, compiled_step, steps):
         state.weights["head"] = head
         return state, measured
 
-    monkeypatch.setattr(loop, "compile_step", lambda *_: train_step)
+    monkeypatch.setattr(loop, "lower_step", lambda *_: lambda: train_step)
 
 
 def test_kills_while_starting_and_saving_change_no_bit(unbroken, fresh, tmp_path):

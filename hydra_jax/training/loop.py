@@ -33,7 +33,7 @@ from hydra_jax.training.optimizer import schedule
 from hydra_jax.training.plot import loss_plot
 from hydra_jax.training.profiling import Profiler
 from hydra_jax.training.start import Run
-from hydra_jax.training.step import compile_step
+from hydra_jax.training.step import lower_step
 from hydra_jax.training.validation import validate
 from pallas_kernels.backends import default_device
 
@@ -162,7 +162,9 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
         hosts.meet()
         starting = start.starting_state(run, placement)
         display.note("compiling the training step")
-        train_step = compile_step(config, bos, placement)
+        compiling = start.in_thread("compile", lower_step(config, bos, placement))
+        if placement.devices > 1:  # A GPU that loads a program while another waits for it in a collective can hang.
+            hosts.wait_for(compiling)
         hosts.wait_for(starting)
         state, memory = starting.result()
         del starting  # It too would keep the first pooler.
@@ -172,6 +174,7 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
         # A made-up batch compiles the recall too, before the clock starts.
         made_up = [synthetic.batch(config, bos, placement)]
         jax.block_until_ready(list(feed(made_up, config, memory, fingerprints, steps=range(1, 2), bos=bos)))
+        train_step = compiling.result()
         todo = range(run.done + 1, steps + 1)
         inputs = feed(batches, config, memory, fingerprints, steps=todo, bos=bos)
         del memory  # Or the first pooler would stay on the device for the whole run.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -66,11 +67,15 @@ def starting_state(run: Run, placement: Placement) -> Future[tuple[TrainState, h
 
     A thread reads or makes them. Until it is done the caller may compile, but must run nothing that needs other hosts.
     """
-    default = jax.config.jax_default_device  # Each thread has its own.
-    thread = ThreadPoolExecutor(1, "state")
-    state = thread.submit(jax.default_device(default)(_starting_state), run, placement)
+    return in_thread("state", lambda: _starting_state(run, placement))
+
+
+def in_thread[Result](name: str, work: Callable[[], Result]) -> Future[Result]:
+    """Starts `work` beside the caller, with the caller's default device."""
+    thread = ThreadPoolExecutor(1, name)
+    result: Future[Result] = thread.submit(jax.default_device(jax.config.jax_default_device)(work))
     thread.shutdown(wait=False)
-    return state
+    return result
 
 
 def new_memory(run: Run, placement: Placement) -> htm.HtmState | None:

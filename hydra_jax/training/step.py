@@ -59,9 +59,14 @@ def state_shapes(config: Config, placement: Placement = ONE_DEVICE) -> TrainStat
 
 def compile_step(config: Config, bos: int, placement: Placement = ONE_DEVICE) -> jax.stages.Compiled:
     """`trace_step`, compiled."""
+    return lower_step(config, bos, placement)()
+
+
+def lower_step(config: Config, bos: int, placement: Placement = ONE_DEVICE) -> Callable[[], jax.stages.Compiled]:
+    """Does Python's part of `compile_step`, and returns XLA's, which any thread may run."""
     with without_collecting():
         lowered: jax.stages.Lowered = trace_step(config, bos, placement).lower()
-    return lowered.compile({} if config.autotune else REPEATABLE)
+    return functools.partial(lowered.compile, {} if config.autotune else REPEATABLE)
 
 
 def trace_step(config: Config, bos: int, placement: Placement = ONE_DEVICE) -> jax.stages.Traced:
