@@ -16,7 +16,7 @@ from . import cache
 from .blend import Blend, Entry, read_blend
 from .config import DataConfig
 from .errors import DataError, check_format
-from .files import DataFile, Listing, first_few, summary
+from .files import DataFile, Listing, first_few, left_out_lines, summary
 from .locate import locate
 from .readers import MAX_DOCUMENT_BYTES, read_blocks
 from .source import Source
@@ -56,8 +56,7 @@ class Corpus:
         if carved := [text for part in self._validation if isinstance(part, list) for text in part]:
             size = sum(len(text.encode()) for text in carved)
             lines.append(f"validation: {len(carved):,} texts ({size:,} bytes) carved from the data, never trained on")
-        for why in dict.fromkeys(self._left_out.values()):
-            lines.append(f"left out ({why}): {first_few([path for path, w in self._left_out.items() if w == why])}")
+        lines += left_out_lines(self._left_out)
         return lines + [f"pinned: {name} at {commit}" for name, commit in self.identity["revisions"].items()]
 
     def sample(self, max_bytes: int) -> list[str]:

@@ -150,6 +150,14 @@ def first_few(paths: list[str]) -> str:
     return ", ".join(paths) if len(paths) <= 3 else f"{paths[0]} ... {paths[-1]}, {len(paths):,} files"
 
 
+def left_out_lines(left_out: dict[str, str]) -> list[str]:
+    """For the log: a line for each reason, with the files that it kept out."""
+    return [
+        f"left out ({why}): {first_few([path for path in left_out if left_out[path] == why])}"
+        for why in dict.fromkeys(left_out.values())
+    ]
+
+
 def _run_folders(files: list[DataFile]) -> tuple[str, ...]:
     """The subfolders that hold a run, as prefixes of names. Training on `.` must not read its own metrics."""
     return tuple(

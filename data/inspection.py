@@ -74,8 +74,13 @@ def documents_in(files: list[tuple[DataFile, str]], spec: str) -> Iterator[str]:
         raise DataError(f"{spec} holds no text: it has no documents, or all are empty. Check --text-column.")
 
 
-def evaluation_files(spec: str, config: DataConfig) -> list[tuple[DataFile, str]]:
-    """The validation files, or else all, each with its text column."""
-    blend = read_blend(spec, config.text_column)
-    listings = zip(blend.entries, locate(blend, config.outage_seconds, {}), strict=True)
-    return [(file, entry.column) for entry, listing in listings for file in listing.validation or listing.train]
+def evaluation_files(
+    spec: str, config: DataConfig, left_out: dict[str, str] | None = None
+) -> list[tuple[DataFile, str]]:
+    """The validation files, or else the training files, with their text columns. `left_out` gains those of neither."""
+    blend, files = read_blend(spec, config.text_column), []
+    for entry, listing in zip(blend.entries, locate(blend, config.outage_seconds, {}), strict=True):
+        files += [(file, entry.column) for file in listing.validation or listing.train]
+        if left_out is not None:
+            left_out |= listing.left_out
+    return files

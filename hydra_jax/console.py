@@ -39,7 +39,7 @@ class _Console(Console):
 
 def stderr_console(*, quiet: bool = False) -> Console:
     """Prints text as it is. Rich's bars need ipywidgets in a notebook, so one without them is treated as a log."""
-    jupyter = None if importlib.util.find_spec("ipywidgets") else False
-    return _Console(
-        stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet, force_jupyter=jupyter
-    )
+    is_log = Console().is_jupyter and not importlib.util.find_spec("ipywidgets")
+    # A kernel sets FORCE_COLOR, which Rich takes for a terminal.
+    forced: dict[str, Any] = {"force_jupyter": False, "force_terminal": False} if is_log else {}
+    return _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet, **forced)

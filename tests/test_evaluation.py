@@ -198,12 +198,15 @@ def test_the_kernels_carry_state_as_a_whole_document_does(model):
     assert np.abs(np.concatenate([part.losses for part in parts]) - wanted).mean() < 0.01
 
 
-def test_eval_prints_one_object(model, finished_run, tmp_path, capsys):
+def test_eval_prints_one_object_and_names_the_files_left_out(model, finished_run, tmp_path, capsys):
     documents = [text for text in DOCUMENTS if text]
     (tmp_path / "held-out.jsonl").write_text("\n".join(json.dumps({"body": text}) for text in documents))
+    (tmp_path / "test.txt").write_text("unread")
     source = ["--data", str(tmp_path), "--text-column", "body"]
     assert main(["eval", "--checkpoint", finished_run[0].out, *source, f"--batch={BATCH}", "--json"]) == 0
-    result = json.loads(capsys.readouterr().out)
+    printed = capsys.readouterr()
+    assert f"left out (named test*): {tmp_path / 'test.txt'}" in printed.err
+    result = json.loads(printed.out)
     assert list(result) == ["bpb", "loss", "ppl", "tokens", "bytes", "documents"]
     assert result == dataclasses.asdict(model.evaluate(documents, BATCH))
 

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import copy
+import importlib.util
 import json
 import os
 import shlex
@@ -176,6 +177,12 @@ def test_the_first_plots_live_saves_when_interrupted_resumes_and_generates(first
     assert "resuming after step 9" in shown(first.rest)
     assert read_metrics(first.run)[-1]["step"] == 24
     assert "[The state of the Union]" in shown(first.rest)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("ipywidgets") is not None, reason="ipywidgets draws a bar")
+def test_without_widgets_progress_is_plain_lines(first):
+    assert "step 24/24" in shown(first.rest)
+    assert "\\u001b" not in shown(first.rest)
 
 
 def test_the_second_reuses_the_run_and_exports_it(kernel, micro, first):

@@ -9,7 +9,7 @@ from hydra_jax import data
 from hydra_jax.cli.parsing import ModelFlags, parse
 from hydra_jax.cli.printing import print_fields
 from hydra_jax.data import inspection
-from hydra_jax.data.files import summary
+from hydra_jax.data.files import left_out_lines, summary
 from hydra_jax.errors import HydraError
 
 
@@ -49,9 +49,12 @@ def _score_text(flags: _Eval, source: str) -> dict[str, Any]:
         if getattr(flags, name) is not None:
             raise HydraError(f"--{name.replace('_', '-')} applies only to --tasks. Leave it out with --data.")
     config = data.DataConfig(data=source, text_column=flags.text_column)
-    files = inspection.evaluation_files(source, config)
+    left_out: dict[str, str] = {}
+    files = inspection.evaluation_files(source, config, left_out)
     model = flags.load(decodes=False)
-    print(f"Scoring all of {summary([file for file, _ in files])}.", file=sys.stderr)
+    print(
+        f"Scoring all of {summary([file for file, _ in files])}.", *left_out_lines(left_out), sep="\n", file=sys.stderr
+    )
     return dataclasses.asdict(model.evaluate(inspection.documents_in(files, source), flags.batch))
 
 

@@ -14,6 +14,10 @@ from hydra_jax.errors import HydraError
 
 CHECKSUMS = "checksums.json"
 _RESTORE = "Copy the folder again, or make it again"
+_NEW_FOLDER_INSIDE = "Give --out a new folder inside it"
+# The files of each layout, but for the tokenizers'. A folder of the user's may have checksums too.
+_LAYOUTS = ({"model.json", "model.safetensors"}, {"config.json", "model.safetensors", "pytorch_model.bin"})
+_TOKENIZERS = {"hydra_tokenizer.json", "tokenizer.json"}
 
 
 def check_free(path: Path, overwrite: bool) -> None:
@@ -22,13 +26,17 @@ def check_free(path: Path, overwrite: bool) -> None:
         return
     if not path.is_dir():
         raise HydraError(f"{path} is a file. Give --out a new folder.")
-    if not (names := {entry.name for entry in path.iterdir()}):
+    if path.samefile(os.curdir):
+        raise HydraError(f"{path} is the current folder, which cannot be replaced. {_NEW_FOLDER_INSIDE}.")
+    if not (entries := list(path.iterdir())):
         return
     try:
-        names -= {CHECKSUMS, *_stored_checksums(path)}
+        stored = set(_stored_checksums(path))
     except HydraError:
-        raise HydraError(f"{path} holds files, and is no earlier export or import. Give --out a new folder.") from None
-    if names:
+        stored = set()
+    if stored - _TOKENIZERS not in _LAYOUTS:
+        raise HydraError(f"{path} holds files, and is no earlier export or import. Give --out a new folder.")
+    if names := [entry.name for entry in entries if entry.name not in {CHECKSUMS, *stored} or entry.is_dir()]:
         raise HydraError(f"{path} holds {min(names)}, which no export or import wrote. Give --out a new folder.")
     if not overwrite:
         raise HydraError(f"{path} exists already. Give --out a new folder, or pass --overwrite to replace it.")
@@ -50,7 +58,7 @@ def writing(path: Path, overwrite: bool) -> Iterator[Path]:
         check_free(path, overwrite)  # Writing may have taken minutes.
         _put_in_place(partial, target)
     except OSError as error:
-        advice = "Give --out a new folder inside it" if error.errno == errno.EBUSY else "Check its place and the disk"
+        advice = _NEW_FOLDER_INSIDE if error.errno == errno.EBUSY else "Check its place and the disk"
         raise HydraError(f"Cannot write {path}: {error.strerror or error}. {advice}.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import json
 import os
 import re
@@ -124,6 +125,33 @@ def test_only_an_earlier_export_is_replaced_and_only_when_asked(export, tmp_path
     assert sorted(path.name for path in tmp_path.iterdir()) == ["empty", "export", "noted", "run"]
 
 
+@pytest.mark.parametrize(
+    "names", [["train.jsonl"], ["model.safetensors"], ["model.json", "model.safetensors", "a.txt"]]
+)
+def test_checksums_do_not_make_a_folder_an_export(tmp_path, names):
+    for name in names:
+        (tmp_path / name).write_text("mine")
+    (tmp_path / "checksums.json").write_text(json.dumps(dict.fromkeys(names, hashlib.sha256(b"mine").hexdigest())))
+    before = contents(tmp_path)
+    with pytest.raises(HydraError, match="no earlier export"):
+        hydra_jax.export(EXPORTS / "import", tmp_path, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_each_layout_replaces_the_others(tmp_path):
+    for layout, weights in (("mamba", "pytorch_model.bin"), ("nf12", "model.json"), ("mamba", "pytorch_model.bin")):
+        hydra_jax.export(RUN, tmp_path, layout, no_htm=True, overwrite=True)
+        assert {"pytorch_model.bin", "model.json"} & {path.name for path in tmp_path.iterdir()} == {weights}
+
+
+def test_the_current_folder_is_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for out in (".", tmp_path):
+        with pytest.raises(HydraError, match="is the current folder"):
+            hydra_jax.export(EXPORTS / "import", out)
+    assert tmp_path.samefile(".")
+
+
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
 @pytest.mark.parametrize(("call", "skipped"), [("fsync", 0), ("fsync", 4), ("rename", 0), ("rename", 1)])
 def test_a_failed_export_leaves_the_old_one_and_nothing_else(run, export, monkeypatch, call, skipped, error):
@@ -172,11 +200,12 @@ def test_the_manuals_snippets_read_a_checkpoint_and_a_tokenizer(run, tmp_path, m
     shutil.copytree(RUN, "runs/tiny-sample")
     shutil.copytree(EXPORTS / "nf12", Path("exports/tiny"))
     found = {}
-    for library in ("orbax", "safetensors.numpy"):
+    for library in ("orbax", "safetensors.numpy", "tokenizers"):
         (snippet,) = (text for text in snippets if f"from {library}" in text)
         exec(snippet, found)
     assert_same_weights(jax.tree.leaves(found["weights"]), jax.tree.leaves(run.weights))
     assert found["tensors"]["final_norm.scale"].shape == (56,)
+    assert list(found["ids"]) == list(run.tokenizer.encode("The state of the Union"))
 
 
 def test_a_closed_pipe_ends_quietly():
