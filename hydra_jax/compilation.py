@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import hashlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,6 +34,26 @@ def cache_folder() -> Path | None:
     """Where JAX keeps compiled programs, or None if it keeps none, or keeps them in a bucket."""
     place = str(jax.config.jax_compilation_cache_dir or "")
     return Path(place) if place and "://" not in place and jax.config.jax_enable_compilation_cache else None
+
+
+def cache_digest() -> str:
+    """The same on hosts whose caches hold the same programs."""
+    if (folder := cache_folder()) is None:  # There is none, or it is a bucket.
+        return str(jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir)
+    return hashlib.sha256(repr(sorted(entry.name for entry in folder.glob("*-cache"))).encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def without_cache() -> Iterator[None]:
+    """No thread reads or writes the cache in the block."""
+    was_enabled = jax.config.jax_enable_compilation_cache
+    try:
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", was_enabled)
+        compilation_cache.reset_cache()
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from micro_run import micro_config
 
 import hydra_jax
 from hydra_jax import compilation
-from hydra_jax.training import loop
+from hydra_jax.data import cache
+from hydra_jax.training import loop, start
 from pallas_kernels import backends
 from pallas_kernels.inhibition import pallas
 
@@ -62,6 +64,45 @@ def test_the_recall_is_prepared_while_the_step_compiles_and_a_failure_ends_the_r
     monkeypatch.setattr(loop, "feed", lambda *_, **__: prepared.set() or [])
     with pytest.raises(MemoryError):
         hydra_jax.train(micro_config(micro_corpus, tmp_path / "run"))
+
+
+@pytest.mark.parametrize(
+    ("platform", "caches", "expected", "is_noted"),
+    [
+        ("cpu", [["a"]], True, False),
+        ("cpu", [["a"], ["a"]], False, False),
+        ("gpu", [["a", "b"], ["b", "a"]], True, False),
+        ("gpu", [[], []], True, False),
+        ("gpu", [["a"], []], False, True),
+        ("gpu", [["a"], ["a"], ["b"]], False, True),
+    ],
+)
+def test_hosts_use_the_cache_only_if_all_would_find_the_same(
+    tmp_path, monkeypatch, platform, caches, expected, is_noted
+):
+    digests, notes = [], []
+    for host, keys in enumerate(caches):
+        (folder := tmp_path / str(host)).mkdir()
+        for key in keys:
+            (folder / f"{key}-cache").touch()
+        monkeypatch.setattr(compilation, "cache_folder", lambda folder=folder: folder)
+        digests.append(compilation.cache_digest())
+    monkeypatch.setattr(start, "default_device", lambda: SimpleNamespace(platform=platform))
+    hosts = SimpleNamespace(count=len(caches), exchange=lambda own: [*digests[:-1], own])
+    assert start.may_use_compile_cache(hosts, SimpleNamespace(note=notes.append)) == expected
+    assert bool(notes) == is_noted
+
+
+def test_the_cache_is_consulted_again_after_a_block_without_it():
+    def asks_the_cache():
+        with cache.recording() as uses:
+            jax.jit(lambda x: x + 1)(1.0)
+        return bool(uses)
+
+    compilation.enable_cache()
+    with compilation.without_cache():
+        assert not asks_the_cache()
+    assert asks_the_cache()
 
 
 @pytest.mark.parametrize("before", [gc.enable, gc.disable])

@@ -7,9 +7,11 @@ import math
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -30,6 +32,7 @@ def launch(config, starts, *flags):
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # LLVM's, which take far longer than these few steps.
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",  # However fast this machine is, a restart finds programs.
         "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
     }
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
@@ -46,6 +49,17 @@ def outcomes(*processes):
     return [types.SimpleNamespace(statuses=json.loads(out.splitlines()[-1]), out=out, err=err) for out, err in printed]
 
 
+def two_hosts():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return ["--mesh=8xcpu", "--hosts=2", f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"]
+
+
+def on_two_hosts(config, *starts):
+    flags = two_hosts()
+    return outcomes(*(launch(config, own, *flags, f"--host-index={index}") for index, own in enumerate(starts)))
+
+
 @pytest.fixture(scope="module")
 def relay(micro_corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("meshes")
@@ -57,14 +71,13 @@ def relay(micro_corpus, tmp_path_factory):
     first = {"signal": 3, "program": str(folder / "program.txt")}
     (eight,) = outcomes(launch(config, [first], "--mesh=8xcpu", "--fsdp=4", "--micro-batch=1"))
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        flags = ["--mesh=8xcpu", "--hosts=2", f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"]
     refused = {"flags": ["--seed=1"]}
     here, elsewhere = ({"flags": ["--out=relay"], "folder": str(place)} for place in (folder, folder / "alone"))
-    starts = [[{}, {}, {}, refused, here, {}], [{"signal": 5}, {"outage": 11}, refused, refused, elsewhere, {}]]
-    hosts = outcomes(*(launch(config, starts[index], *flags, f"--host-index={index}") for index in range(2)))
-    return types.SimpleNamespace(alone=alone, config=config, eight=eight, hosts=hosts, program=Path(first["program"]))
+    starts = [{}, {}, {}, refused, here], [{"signal": 5}, {"outage": 11}, refused, refused, elsewhere]
+    hosts = on_two_hosts(config, *starts)
+    again = on_two_hosts(config, [{}], [{}])  # New processes, which have only the disk to go by.
+    program = Path(first["program"])
+    return types.SimpleNamespace(alone=alone, config=config, eight=eight, hosts=hosts, again=again, program=program)
 
 
 def assert_same_to_rounding(config, alone):
@@ -92,7 +105,8 @@ def test_a_checkpoint_of_two_hosts_goes_on_on_one_device(relay, tmp_path):
 def test_what_stops_one_host_stops_all_at_the_same_step(relay):
     first, second = relay.hosts
     assert relay.eight.statuses == [143]
-    assert first.statuses == second.statuses == [143, 1, 1, 1, 1, 0]
+    assert first.statuses == second.statuses == [143, 1, 1, 1, 1]
+    assert [host.statuses for host in relay.again] == [[0], [0]]
     assert saved_steps(relay.config) == [3, 5, 10, STEPS]
     assert "error: Host 1 cannot read its data. The Hub is out of reach." in first.err
     assert "error: Host 1 stopped: Every host needs the first host's settings, but --seed is 0 there" in first.err
@@ -100,8 +114,25 @@ def test_what_stops_one_host_stops_all_at_the_same_step(relay):
     assert re.search("error: Host 0 stopped: .* holds a run with other settings: --seed was 0, is 1", second.err)
 
 
+def test_ctrl_c_ends_the_wait_for_another_host(micro_corpus, tmp_path):
+    flags = two_hosts()
+    host = launch(micro_config(micro_corpus, tmp_path / "run", batch=16), [{}], *flags, "--host-index=0")
+    try:
+        while True:  # Its coordinator listens once it has begun to wait.
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", int(flags[-1].rpartition(":")[2]))) == 0:
+                    break
+            assert host.poll() is None, host.communicate()
+            time.sleep(0.05)
+        host.send_signal(signal.SIGINT)
+        assert host.wait(60) == 130
+    finally:
+        host.kill()
+        host.communicate()
+
+
 def test_only_the_first_host_reports(relay):
-    first, second = relay.hosts
+    first, second = relay.again
     assert f"step {STEPS}/{STEPS}" in first.err
     assert "val_bpb" in first.out
     assert not re.search(r"step \d+/|tokenizer|val_bpb", second.err + second.out)

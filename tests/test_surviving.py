@@ -327,6 +327,17 @@ def test_the_newest_and_the_best_checkpoints_stay(tmp_path):
     assert kept == [[1], [1, 2], [2, 3], [3, 4], [4, 5], [4, 5, 6], [4, 6, 7], [7, 8]]
 
 
+def test_weights_that_keep_failing_do_not_push_out_the_last_sound_checkpoint(tmp_path):
+    kept = []
+    for step, streak in enumerate([0, 0, 1, 2, 0], 1):
+        partial = checkpoint_folder.partial_path(tmp_path, step)
+        partial.mkdir(parents=True)
+        checkpoint_folder.seal(partial, Tally(skipped_in_a_row=streak))
+        checkpoint_folder.publish(partial, tmp_path, step, keep=1)
+        kept.append(checkpoint_folder.steps_in(tmp_path))
+    assert kept == [[1], [2], [2, 3], [2, 4], [5]]
+
+
 def test_a_run_starts_from_anothers_weights_on_other_data(copied, tmp_path, monkeypatch, capsys):
     rng, source, tiny = random.Random(1), Path(copied.out), hydra_jax.preset("tiny")
     (tmp_path / "other.txt").write_text("\n\n".join(" ".join(rng.choices(WORDS, k=40)) for _ in range(100)))

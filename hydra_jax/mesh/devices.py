@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 
@@ -28,7 +29,7 @@ def using(config: Config, note: Callable[[str], None]) -> Iterator[Placement]:
                 jax.config.update("jax_num_cpu_devices", request.devices // hosts)
     if cluster is not None and not jax.distributed.is_initialized():
         note(f"host {cluster.host_index} of {cluster.hosts}: meeting the others at {cluster.coordinator}")
-        _join(cluster)
+        in_thread("join", lambda: _join(cluster)).result()
 
     devices = jax.devices() if request is None else _matching(request)
     shape = mesh_shape(len(devices), config.fsdp, config.batch)
@@ -44,6 +45,14 @@ def using(config: Config, note: Callable[[str], None]) -> Iterator[Placement]:
     is_default = mine == jax.local_devices()[0] and jax.config.jax_default_device is None
     with contextlib.nullcontext() if is_default else jax.default_device(mine):
         yield Placement.on(devices, shape)
+
+
+def in_thread[Result](name: str, work: Callable[[], Result]) -> Future[Result]:
+    """Starts `work` with the caller's default device. Ctrl-C can end a wait for it, but not a call into XLA."""
+    thread = ThreadPoolExecutor(1, name)
+    result: Future[Result] = thread.submit(jax.default_device(jax.config.jax_default_device)(work))
+    thread.shutdown(wait=False)
+    return result
 
 
 def _join(cluster: Cluster) -> None:

@@ -1,5 +1,6 @@
 """Turns a budget into a number of steps."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -7,15 +8,16 @@ import time
 import jax
 import numpy as np
 
-from hydra_jax import htm
+from hydra_jax import compilation, htm
 from hydra_jax.config import Config
 from hydra_jax.data import Batch
+from hydra_jax.mesh.devices import in_thread
 from hydra_jax.mesh.hosts import Hosts
 from hydra_jax.mesh.sharding import Placement
 from hydra_jax.model.size import parameter_count
 from hydra_jax.training import synthetic
 from hydra_jax.training.feed import feed
-from hydra_jax.training.step import compile_step, initial_state
+from hydra_jax.training.step import initial_state, lower_step
 
 TIMING_SECONDS = 2.0
 MAX_TIMED_PERIOD = 256
@@ -25,7 +27,9 @@ def steps_for(config: Config, bos: int, placement: Placement, hosts: Hosts) -> i
     """The steps that the budget pays for. Every host must call it, and the first one's clock counts."""
     if config.seconds is None:
         return counted_steps(config)
-    seconds = _seconds_per_step(config, bos, placement, hosts)
+    # The run asks for these programs again, and then no host may find one that another does not.
+    with compilation.without_cache() if hosts.count > 1 else contextlib.nullcontext():
+        seconds = _seconds_per_step(config, bos, placement, hosts)
     return max(1, round(config.seconds / float(hosts.exchange(seconds)[0])))
 
 
@@ -39,8 +43,8 @@ def counted_steps(config: Config) -> int:
 
 def _seconds_per_step(config: Config, bos: int, placement: Placement, hosts: Hosts) -> float:
     """Times steps on a throw-away model. The first is left out, since it loads the kernels."""
-    step, state = compile_step(config, bos, placement), initial_state(config, placement)
-    batch = synthetic.batch(config, bos, placement)
+    step = in_thread("compile", lower_step(config, bos, placement)).result()
+    state, batch = initial_state(config, placement), synthetic.batch(config, bos, placement)
     recalled, branch_seconds = (None, 0.0) if config.no_htm else _time_branch(config, batch, bos, placement)
     ends: list[float] = []
     while len(ends) < 3 or hosts.from_first(lambda: ends[-1] - ends[0] < TIMING_SECONDS):

@@ -68,6 +68,8 @@ def train(config: Config, began: float, on_metrics: Listener | None = None) -> S
         caches = stack.enter_context(CacheSync(config.sync_cache, pushes=hosts.is_first))
         if caches.destination is not None:
             display.note(f"caches: shared through {caches.destination}")
+        if not start.may_use_compile_cache(hosts, display):
+            stack.enter_context(compilation.without_cache())
         run = start.open_run(config, folder, placement, hosts, display)
         return _finish(run, _Job(placement, hosts, display, caches, began, on_metrics))
 
@@ -162,7 +164,7 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
         hosts.meet()
         starting = start.starting_state(run, placement)
         display.note("compiling the training step")
-        compiling = start.in_thread("compile", lower_step(config, bos, placement))
+        compiling = devices.in_thread("compile", lower_step(config, bos, placement))
         if placement.devices > 1:  # A GPU that loads a program while another waits for it in a collective can hang.
             hosts.wait_for(compiling)
         hosts.wait_for(starting)

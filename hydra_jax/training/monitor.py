@@ -30,8 +30,8 @@ class Launched(NamedTuple):
 
 def diverged(step: int, sign: str, last_update: int) -> HydraError:
     return HydraError(
-        f"Training diverged at step {step}: {sign}. Start a new run with a lower --optimizer.learning-rate, from "
-        f"scratch or with --init-from a checkpoint before step {last_update}, after which the weights fail."
+        f"Training diverged at step {step}: {sign}. Start a new run with a lower --optimizer.learning-rate. If there "
+        f"is a checkpoint before step {last_update}, after which the weights fail, --init-from can start from it."
     )
 
 

@@ -2,27 +2,25 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
-
-from hydra_jax import htm, model
+from hydra_jax import compilation, htm, model
 from hydra_jax.config import Config, differences, from_dict
 from hydra_jax.config_checks import flag
 from hydra_jax.data import Corpus, Tokenizer, make_tokenizer, open_corpus
 from hydra_jax.data.files import expand
 from hydra_jax.errors import HydraError
 from hydra_jax.formats import model_folder
+from hydra_jax.mesh.devices import in_thread
 from hydra_jax.mesh.hosts import Hosts
 from hydra_jax.mesh.sharding import Placement
 from hydra_jax.training import budget, checkpoint_folder, checkpoints, model_path, run_folder
 from hydra_jax.training.display import Display
 from hydra_jax.training.run_folder import Record
 from hydra_jax.training.step import TrainState, initial_state
-from pallas_kernels.backends import Choice
+from pallas_kernels.backends import Choice, default_device
 
 
 class Run(NamedTuple):
@@ -70,12 +68,16 @@ def starting_state(run: Run, placement: Placement) -> Future[tuple[TrainState, h
     return in_thread("state", lambda: _starting_state(run, placement))
 
 
-def in_thread[Result](name: str, work: Callable[[], Result]) -> Future[Result]:
-    """Starts `work` beside the caller, with the caller's default device."""
-    thread = ThreadPoolExecutor(1, name)
-    result: Future[Result] = thread.submit(jax.default_device(jax.config.jax_default_device)(work))
-    thread.shutdown(wait=False)
-    return result
+def may_use_compile_cache(hosts: Hosts, display: Display) -> bool:
+    """Hosts can hang if one loads a program that another compiles, so all must find the same. Each must call it."""
+    if hosts.count == 1:
+        return True
+    if default_device().platform == "cpu":  # Each host has its own keys there, and only the first stores programs.
+        return False
+    if len(set(hosts.exchange(compilation.cache_digest()))) == 1:
+        return True
+    display.note("The hosts' compile caches differ, so none is used. Give all hosts one shared XDG_CACHE_HOME.")
+    return False
 
 
 def new_memory(run: Run, placement: Placement) -> htm.HtmState | None:
