@@ -21,6 +21,7 @@ import pytest
 from micro_run import as_flags, exact_metrics, micro_config, saved_steps
 
 import hydra_jax
+from hydra_jax import compilation
 from hydra_jax.model.language_model import outline
 from hydra_jax.training import checkpoints
 
@@ -28,6 +29,7 @@ STEPS = 14
 
 
 def launch(config, starts, *flags):
+    compilation.enable_cache()
     command = [sys.executable, Path(__file__).with_name("mesh_host.py"), json.dumps(starts), *as_flags(config), *flags]
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
