@@ -40,7 +40,11 @@ def cache_digest() -> str:
     """The same on hosts whose caches hold the same programs."""
     if (folder := cache_folder()) is None:  # There is none, or it is a bucket.
         return str(jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir)
-    return hashlib.sha256(repr(sorted(entry.name for entry in folder.glob("*-cache"))).encode()).hexdigest()
+    sizes = {}  # A kill can leave an entry cut short.
+    for entry in folder.glob("*-cache"):
+        with contextlib.suppress(OSError):
+            sizes[entry.name] = entry.stat().st_size
+    return hashlib.sha256(repr(sorted(sizes.items())).encode()).hexdigest()
 
 
 @contextlib.contextmanager

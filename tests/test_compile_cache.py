@@ -74,6 +74,7 @@ def test_the_recall_is_prepared_while_the_step_compiles_and_a_failure_ends_the_r
         ("gpu", [["a", "b"], ["b", "a"]], True, False),
         ("gpu", [[], []], True, False),
         ("gpu", [["a"], []], False, True),
+        ("gpu", [["a"], ["a, whole"]], False, True),
         ("gpu", [["a"], ["a"], ["b"]], False, True),
     ],
 )
@@ -84,7 +85,7 @@ def test_hosts_use_the_cache_only_if_all_would_find_the_same(
     for host, keys in enumerate(caches):
         (folder := tmp_path / str(host)).mkdir()
         for key in keys:
-            (folder / f"{key}-cache").touch()
+            (folder / f"{key[0]}-cache").write_text(key)
         monkeypatch.setattr(compilation, "cache_folder", lambda folder=folder: folder)
         digests.append(compilation.cache_digest())
     monkeypatch.setattr(start, "default_device", lambda: SimpleNamespace(platform=platform))

@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -212,3 +213,27 @@ def test_a_mesh_of_one_gpu_trains_like_no_mesh(micro_corpus, tmp_path):
     assert json.loads(Path(alone.out, "summary.json").read_text())["backend"] == summary.backend != "xla"
     losses = [[line["loss"] for line in exact_metrics(config.out) if "loss" in line] for config in (alone, meshed)]
     np.testing.assert_allclose(*losses, rtol=5e-3)
+
+
+def test_a_start_after_an_interrupted_one_waits_for_the_same_attempt_to_join(monkeypatch):
+    config = hydra_jax.preset("tiny", coordinator="127.0.0.1:1", hosts=2, host_index=0)
+    attempts, over = [], threading.Event()
+
+    def join(cluster):
+        attempts.append(cluster)
+        assert over.wait(60)
+        raise HydraError("nobody came")
+
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(devices, "_join", join)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(devices, "wait", interrupted)
+        devices.using(config, print).__enter__()
+    over.set()
+    with pytest.raises(HydraError, match="nobody came"):
+        devices.using(config, print).__enter__()
+    assert len(attempts) == 1
+    with devices.using(hydra_jax.preset("tiny"), print) as placement:  # The failure is raised only once.
+        assert placement.mesh is None

@@ -333,9 +333,9 @@ def test_weights_that_keep_failing_do_not_push_out_the_last_sound_checkpoint(tmp
         partial = checkpoint_folder.partial_path(tmp_path, step)
         partial.mkdir(parents=True)
         checkpoint_folder.seal(partial, Tally(skipped_in_a_row=streak))
-        checkpoint_folder.publish(partial, tmp_path, step, keep=1)
+        checkpoint_folder.publish(partial, tmp_path, step, keep=2)
         kept.append(checkpoint_folder.steps_in(tmp_path))
-    assert kept == [[1], [2], [2, 3], [2, 4], [5]]
+    assert kept == [[1], [1, 2], [1, 2, 3], [1, 3, 4], [4, 5]]  # Steps 2 to 4 hold the weights that fail.
 
 
 def test_a_run_starts_from_anothers_weights_on_other_data(copied, tmp_path, monkeypatch, capsys):

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import jax
 
@@ -13,6 +13,9 @@ from hydra_jax.errors import HydraError
 from hydra_jax.mesh.cluster import Cluster, find_cluster
 from hydra_jax.mesh.request import Request, is_called, mesh_shape
 from hydra_jax.mesh.sharding import ONE_DEVICE, Placement
+
+# An attempt to join that Ctrl-C left behind. JAX aborts the process if it is used before that has ended.
+_joining: list[Future[None]] = []
 
 
 @contextlib.contextmanager
@@ -27,9 +30,12 @@ def using(config: Config, note: Callable[[str], None]) -> Iterator[Placement]:
         if request.is_cpu:
             with contextlib.suppress(RuntimeError):  # JAX has started. If it made too few, the check below says so.
                 jax.config.update("jax_num_cpu_devices", request.devices // hosts)
-    if cluster is not None and not jax.distributed.is_initialized():
+    if cluster is not None and not _joining and not jax.distributed.is_initialized():
         note(f"host {cluster.host_index} of {cluster.hosts}: meeting the others at {cluster.coordinator}")
-        in_thread("join", lambda: _join(cluster)).result()
+        _joining.append(in_thread("join", lambda: _join(cluster)))
+    if _joining:
+        wait(_joining)
+        _joining.pop().result()
 
     devices = jax.devices() if request is None else _matching(request)
     shape = mesh_shape(len(devices), config.fsdp, config.batch)

@@ -102,12 +102,12 @@ def seal(partial: Path, tally: Tally) -> None:
 def publish(partial: Path, folder: Path, step: int, keep: int) -> None:
     """Gives a sealed checkpoint its name, and only then deletes all but the `keep` newest and the best.
 
-    The newest whose step was not skipped stays too, since weights that keep failing are no place to start from.
+    While steps are being skipped, the newest from before the last update stays too: the later ones fail alike.
     """
     partial.rename(path_of(folder, step))
     sync(folder / CHECKPOINTS)
-    steps = steps_in(folder)
-    sound = [step for step in steps if not read_tally(folder, step).skipped_in_a_row]
+    steps, streak = steps_in(folder), read_tally(folder, step).skipped_in_a_row
+    sound = [old for old in steps if streak and old < step - streak]
     for old in set(steps[:-keep]) - {best_step(folder), *sound[-1:]}:
         path_of(folder, old).rename(partial_path(folder, old))
     clear_partials(folder)

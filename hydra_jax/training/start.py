@@ -76,7 +76,7 @@ def may_use_compile_cache(hosts: Hosts, display: Display) -> bool:
         return False
     if len(set(hosts.exchange(compilation.cache_digest()))) == 1:
         return True
-    display.note("The hosts' compile caches differ, so none is used. Give all hosts one shared XDG_CACHE_HOME.")
+    display.note("The hosts' compile caches differ, so none is used. Empty them, or share one XDG_CACHE_HOME.")
     return False
 
 
