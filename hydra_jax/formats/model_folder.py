@@ -46,6 +46,8 @@ class StoredModel:
     """It has fewer ids than the model if the vocabulary is padded."""
     length: int
     """Tokens per row in training."""
+    step: int | None = None
+    """The step of the run's checkpoint that it was read from, if it was."""
 
     def without_branch(self) -> Self:
         """The backbone alone."""

@@ -28,7 +28,7 @@ def load(
     backends(stored.model, backend, dtype)
     graph, _ = outline(stored.model, stored.branch, dtype=dtype, backend=backend)
     module = assemble(graph, *jax.device_put((stored.weights, stored.codes)))
-    return TrainedModel(module, stored.tokenizer, stored.length)
+    return TrainedModel(module, stored.tokenizer, stored.length, stored.step)
 
 
 def choices(model: TrainedModel, backend: Backend, *, decodes: bool) -> dict[str, Choice]:
@@ -58,4 +58,4 @@ def _read_run(path: Path) -> StoredModel:
     config, tokenizer = checkpoints.load_record(folder, step).config, checkpoints.load_tokenizer(folder, step)
     weights, codes = checkpoints.load_model(folder, step, config)
     host_codes = None if codes is None else np.asarray(codes)
-    return StoredModel(config.model, config.branch, weights, host_codes, tokenizer, config.length)
+    return StoredModel(config.model, config.branch, weights, host_codes, tokenizer, config.length, step)

@@ -27,12 +27,19 @@ class TrainedModel:
         module: The Flax NNX model. It is internal, and may change from one release to the next.
         tokenizer: The model's tokenizer. An import may have none: it then takes only ids, and none starts a document.
         length: The length of the rows that the model was trained on.
+        step: The step of the checkpoint that it was loaded from. None for an import or an export.
     """
 
-    def __init__(self, module: LanguageModel, tokenizer: Tokenizer | None, length: int) -> None:
+    def __init__(
+        self, module: LanguageModel, tokenizer: Tokenizer | None, length: int, step: int | None = None
+    ) -> None:
         self.module = module
         self.tokenizer = tokenizer
         self.length = length
+        self.step = step
+
+    def __repr__(self) -> str:
+        return f"TrainedModel(step={self.step}, length={self.length})"
 
     def logits(self, tokens: ArrayLike) -> Float[Array, "rows length vocab"]:
         """The float32 logits of the token after each position of `tokens`, which is [rows, length]."""
