@@ -1,8 +1,38 @@
-"""The exceptions that callers are meant to catch."""
+"""The exceptions that callers are meant to catch, and how their messages are made fit for a terminal."""
+
+import re
+
+MAX_MESSAGE = 2000
+_MAX_WORD = 500
+# C0 without tab and newline, DEL, C1, the overrides and isolates of text direction, and lone surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with its control codes, and the bytes of a file name that are not UTF-8, spelt out as escapes."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1].replace(r"\udc", r"\x", _is_byte(found[0])), text)
+
+
+def _is_byte(character: str) -> bool:
+    """Python holds a byte of a file name that is not UTF-8 as one of these surrogates."""
+    return "\udc80" <= character <= "\udcff"
+
+
+def brief(message: str) -> str:
+    """`printable`, in at most `MAX_MESSAGE` characters. Both ends stay, since they hold the cause and the fix."""
+    return _cut(re.sub(r"\S+", lambda word: _cut(word[0], _MAX_WORD), printable(message)), MAX_MESSAGE)
+
+
+def _cut(text: str, most: int) -> str:
+    end = most // 2 - 4
+    return text if len(text) <= most else f"{text[:end]} [...] {text[-end:]}"
 
 
 class HydraError(Exception):
     """A mistake in a setting, a folder or an input. Its message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return brief(super().__str__())
 
 
 class DataError(HydraError):

@@ -6,6 +6,9 @@ import os
 from typing import IO, Any, cast
 
 from rich.console import Console
+from rich.text import Text
+
+from hydra_jax.data.errors import printable as printable
 
 
 class _Expendable:
@@ -36,9 +39,12 @@ class _Console(Console):
     def file(self) -> IO[str]:
         return cast(IO[str], _Expendable(super().file))
 
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
 
 def stderr_console(*, quiet: bool = False) -> Console:
-    """Prints text as it is. Rich's bars need ipywidgets in a notebook, so one without them is treated as a log."""
+    """Prints text `printable`. Rich's bars need ipywidgets in a notebook, so one without them is treated as a log."""
     is_log = Console().is_jupyter and not importlib.util.find_spec("ipywidgets")
     # A kernel sets FORCE_COLOR, which Rich takes for a terminal.
     forced: dict[str, Any] = {"force_jupyter": False, "force_terminal": False} if is_log else {}

@@ -1,5 +1,6 @@
 """The command line. It parses and prints; the work is done by functions that a notebook can call."""
 
+import io
 import logging
 import os
 import signal
@@ -9,7 +10,12 @@ from collections.abc import Callable, Sequence
 from hydra_jax import __version__
 from hydra_jax.cli import convert, evaluate, generate, inspect_data, train
 from hydra_jax.cli.parsing import PROGRAM
-from hydra_jax.errors import HydraError
+from hydra_jax.errors import HydraError, brief
+
+
+class _Warning(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"warning: {brief(super().format(record))}"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,7 +35,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments[:1] == ["help"]:
         arguments = [*arguments[1:], "--help"]
     name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "train"
-    logging.basicConfig(format="warning: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Warning())
+    logging.basicConfig(handlers=[handler])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that is not in UTF-8 lacks most characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if name not in commands:
             raise HydraError(f"There is no command {name!r}. Choose from {', '.join(commands)}.")
@@ -46,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if (message := _explain(error)) is None:
             raise
-        print(f"error: {message}", file=sys.stderr)
+        print(f"error: {brief(message)}", file=sys.stderr)
         return 1
     return 0
 

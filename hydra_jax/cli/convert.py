@@ -3,9 +3,12 @@
 import dataclasses
 from pathlib import Path
 
+from rich.filesize import decimal
+
 import hydra_jax
 from hydra_jax.cli.parsing import parse
 from hydra_jax.config import ExportFormat, Precision
+from hydra_jax.console import printable
 from hydra_jax.model_config import Decay
 
 
@@ -53,4 +56,4 @@ def run_export(arguments: list[str]) -> None:
 
 def _report(folder: Path) -> None:
     sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
-    print(f"Wrote {folder} ({sum(sizes.values()) / 1e6:,.1f} MB): {', '.join(sizes)}")
+    print(printable(f"Wrote {folder} ({decimal(sum(sizes.values()))}): {', '.join(sizes)}"))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hydra_jax.console import printable
 from hydra_jax.training.run_folder import to_json
 
 
@@ -12,11 +13,11 @@ def print_fields(fields: dict[str, Any], *, as_json: bool = False, indent: str =
     for name, value in fields.items():
         if value in (None, [], {}):
             continue
-        label = f"{indent}{name}:"
+        label = printable(f"{indent}{name}:")
         if isinstance(value, dict):
             print(label)
             print_fields(value, indent=indent + "  ")
         elif isinstance(value, float):
             print(f"{label:<23} {value:.{4 if value < 1000 else 0}f}")
         else:
-            print(f"{label:<23} {', '.join(value) if isinstance(value, list) else value}")
+            print(printable(f"{label:<23} {', '.join(value) if isinstance(value, list) else value}"))

@@ -10,6 +10,7 @@ import hydra_jax
 from hydra_jax.cli.parsing import PROGRAM, parse
 from hydra_jax.cli.printing import print_fields
 from hydra_jax.config import Config, preset
+from hydra_jax.console import printable
 from hydra_jax.errors import HydraError
 from hydra_jax.mesh.request import Request
 from hydra_jax.training import interrupts
@@ -52,7 +53,7 @@ def run(arguments: list[str]) -> None:
         sample = summary.pop("sample")
         print()
         print_fields(summary)
-        print(f"\nsample:\n{sample}")
+        print(f"\nsample:\n{printable(sample)}")
 
 
 def _defaults(arguments: list[str]) -> Config:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from rich.progress import BarColumn, Progress, TextColumn
 
 from hydra_jax.console import stderr_console
+from hydra_jax.errors import brief
 from hydra_jax.training.metrics import Line
 
 
@@ -20,7 +21,7 @@ class Display:
         self._steps = 0
 
     def note(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print("\n".join(map(brief, text.split("\n"))))
 
     @contextlib.contextmanager
     def progress(self, done: int, steps: int) -> Iterator[None]:
