@@ -8,16 +8,16 @@
     tokenizer.save(run / "tokenizer.json")  # later: Tokenizer.load(run / "tokenizer.json")
     corpus.sample(max_bytes=50_000_000)  # a list of training documents, the same at every call
 
-    with Batches(corpus, tokenizer, rows=16, length=256, steps=1000, seed=0, position=None) as batches:
-        for batch in batches:  # endless; `steps` only places the phases of a blend
-            batch.tokens  # int32 [rows, length + 1] on the device: inputs [:, :-1], targets [:, 1:]
-            batch.position  # JSON; `Batches(position=...)` goes on with the batch after this one
-            batch.waited  # seconds that the loop waited for this batch
-            progress(batch.position)  # {source: {"tokens": ..., "epochs": ...}}
+    batches = iter(dataset(corpus, tokenizer, rows=16, length=256, steps=1000, seed=0))  # of a grain.IterDataset
+    batch = next(batches)  # a TokenBatch. They never end: `steps` only places the phases of a blend
+    batch.inputs, batch.targets, batch.starts, batch.weights  # NumPy, each [rows, length]
+    position = batches.get_state()  # JSON; `set_state(position)` goes on with the batch after this one
+    progress(position)  # {source: {"tokens": ..., "epochs": ...}}
+    batches.close()  # ends its threads
 
     documents = corpus.validation(max_bytes=4_000_000)  # a list; no cap gives them all
     for tokens in validation_batches(documents, tokenizer, rows=8, length=256):  # NumPy, padded with BOS
-        scored = tokens[:, 1:] != tokenizer.bos_id  # every byte of `documents` exactly once
+        TokenBatch.of_text(tokens, tokenizer.bos_id)  # weights every byte of `documents` exactly once
 
     read_documents(DataConfig(data="held-out.jsonl"))  # what to evaluate on: the validation files, or else all
     inspect(DataConfig(data="texts/"))  # a dataclass: documents, bytes, skipped, files, ...
@@ -26,13 +26,14 @@ Mistakes and bad files raise `DataError`. Its subclass `OutageError` means that 
 position is still good, so save and exit. Warnings go to the `logging` module.
 """
 
-from .batches import Batch, Batches
+from .batches import Batch, Batches, dataset
 from .config import DataConfig
 from .corpus import Corpus, make_tokenizer, open_corpus
 from .errors import DataError, OutageError
 from .inspection import Inspection, inspect, read_documents
 from .packing import validation_batches
 from .position import Position, merge_positions, progress
+from .token_batch import TokenBatch
 from .tokenizer import Tokenizer
 
 __all__ = [
@@ -44,7 +45,9 @@ __all__ = [
     "Inspection",
     "OutageError",
     "Position",
+    "TokenBatch",
     "Tokenizer",
+    "dataset",
     "inspect",
     "make_tokenizer",
     "merge_positions",

@@ -1,9 +1,13 @@
 """Cutting documents into rows.
 
 A row holds `length + 1` tokens and shares its last with the next row, so every token is a target exactly once.
+
+In a training row, the last token before a cut inside a document is stored as `~token`. The mark travels with the token
+through packing, shuffling and resuming, until `training_batch` turns it into a weight of 0 for the BOS that follows.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +16,7 @@ from numpy.typing import NDArray
 from .errors import DataError
 from .source import CHUNK_CHARS, Chunk, Cursor, permutation
 from .text import cut
+from .token_batch import TokenBatch
 from .tokenizer import Tokenizer
 
 
@@ -34,7 +39,7 @@ def pack(
     """Tokenizes and packs a stream, leaving out its first `skip` tokens."""
     start, rest, share = None, np.empty(0, np.int32), 0.0
     for chunk in chunks:
-        tokens = encode(chunk.texts)
+        tokens = _encode_and_mark(chunk, encode)
         size, per_token = len(tokens), chunk.share / len(tokens)
         if start is None:
             start, tokens = (chunk.cursor, skip), tokens[skip:]
@@ -44,6 +49,21 @@ def pack(
             left = per_token * len(rest)
             yield Pool(*start, rows[permutation(len(rows), *key, *chunk.cursor, 3)], share - left)
             start, share = (chunk.cursor, size - len(rest)), left
+
+
+def _encode_and_mark(chunk: Chunk, encode: Callable[[list[str]], NDArray[np.int32]]) -> NDArray[np.int32]:
+    """Encodes up to each cut in turn. Counting BOS would not find the cuts, since some tokenizers make it from text."""
+    edges = [0, *(index + 1 for index in chunk.cuts), len(chunk.texts)]
+    parts = [encode(chunk.texts[low:high]) for low, high in pairwise(edges)]
+    for part in parts[:-1]:
+        part[-1] = ~part[-1]
+    return np.concatenate(parts)
+
+
+def training_batch(rows: NDArray[np.int32], bos: int) -> TokenBatch:
+    """The batch of some rows from `pack`. Every target counts, except a BOS that follows a cut."""
+    tokens = np.where(rows < 0, ~rows, rows)
+    return TokenBatch(tokens, tokens[:, :-1] == bos, (rows[:, :-1] >= 0).astype(np.float32))
 
 
 def validation_batches(

@@ -8,12 +8,12 @@ import grain
 
 def prefetch[T](elements: Generator[T], size: int) -> "grain.DatasetIterator[T]":
     """Starts a thread that stays up to `size` elements ahead. Its errors reach the consumer, in order."""
-    iterator = _Prefetch(_Stage(elements), prefetch_buffer_size=size)
+    iterator = Prefetch(_Stage(elements), prefetch_buffer_size=size)
     iterator.start_prefetch()
     return iterator
 
 
-class _Prefetch(grain.experimental.ThreadPrefetchDatasetIterator):  # type: ignore[misc]
+class Prefetch(grain.experimental.ThreadPrefetchDatasetIterator):  # type: ignore[misc]
     def __del__(self) -> None:
         """The owner closes it. Grain's own finalizer closes it again, which raises once the interpreter is exiting."""
 
@@ -32,7 +32,7 @@ class _Stage[T](grain.DatasetIterator[T]):  # type: ignore[misc]
         return {}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        raise TypeError("Resume by passing a batch's position to Batches.")
+        raise TypeError("A lane resumes from the state of the dataset's iterator.")
 
     def close(self) -> None:
         self._elements.close()

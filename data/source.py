@@ -47,6 +47,7 @@ class Chunk(NamedTuple):
     cursor: Cursor
     texts: list[str]
     share: float  # of one epoch of the whole source
+    cuts: Sequence[int] = ()  # which of the texts stop short of their document's end, in rising order
 
 
 def permutation(n: int, *key: int) -> NDArray[np.intp]:
@@ -70,11 +71,8 @@ class Source:
         for epoch in count(start.epoch):
             place = int(permutation(streams, *key, epoch, 0)[stream])
             span = (place / streams, (place + 1) / streams)
-            for cursor, texts, share in self._blocks(key, span, max(start, Cursor(epoch)), stop):
-                groups = _group([texts[i] for i in permutation(len(texts), *key, *cursor)])
-                for index, group in enumerate(groups):
-                    if (here := cursor._replace(chunk=index)) >= start:
-                        yield Chunk(here, group, share / len(groups))
+            for block in self._blocks(key, span, max(start, Cursor(epoch)), stop):
+                yield from (chunk for chunk in _deal(block, key) if chunk.cursor >= start)
             if stop.is_set():
                 return
 
@@ -124,7 +122,7 @@ class Source:
         """About a chunk of text, and the share of the source that it stands for. Refuses a source that has none."""
         texts: list[str] = []
         chars, share = 0, 0.0
-        for _, block, part in self._blocks((), (0.0, 1.0), Cursor(), stop):
+        for _, block, part, _ in self._blocks((), (0.0, 1.0), Cursor(), stop):
             size, step = sum(map(len, block)), sum(map(len, block)) // CHUNK_CHARS + 1
             taken = sum(map(len, block[::step]))
             texts += block[::step]
@@ -174,13 +172,13 @@ class Source:
                         # Decoding a huge document takes several times its size, so streams take turns at a file,
                         # except where they would mostly wait: on the network, or while skipping to their first block.
                         with nullcontext() if file.remote or b == wanted[0][0] > 0 else file.lock:
-                            texts, part = self._passages(file, next(blocks), *block_span)
+                            texts, part, cuts = self._passages(file, next(blocks), *block_span)
                             if b == wanted[-1][0]:
                                 blocks.close()
-                        yield Chunk(Cursor(epoch, f, s, b), texts, file_share * share * part / n)
+                        yield Chunk(Cursor(epoch, f, s, b), texts, file_share * share * part / n, cuts)
 
-    def _passages(self, file: DataFile, block: Block, low: float, high: float) -> tuple[list[str], float]:
-        """The passages of a block whose middle lies in [low, high) of its characters, and their part of it."""
+    def _passages(self, file: DataFile, block: Block, low: float, high: float) -> tuple[list[str], float, list[int]]:
+        """The passages whose middle lies in [low, high) of a block's characters, their part of it, and their cuts."""
         if (block.skipped or block.repaired) and not self._reported:
             self._reported.add(file.path)
             log.warning(
@@ -188,15 +186,20 @@ class Source:
                 "There may be more in %s; inspect-data counts them all.",
                 *(file.path, block.skipped, block.repaired, self.name),
             )
-        total, done, inside, kept = sum(map(len, block.texts)), 0, 0, []
+        total, done, inside = sum(map(len, block.texts)), 0, 0
+        kept: list[str] = []
+        cuts = []
         for text in block.texts:
+            end = done + len(text)
             for passage in cut(text, self.passage_chars):
                 if low <= (done + len(passage) / 2) / total < high:
                     inside += len(passage)
                     if passage not in self.held_out:
+                        if done + len(passage) < end:
+                            cuts.append(len(kept))
                         kept.append(passage)
                 done += len(passage)
-        return kept, inside / total if total else high - low
+        return kept, inside / total if total else high - low, cuts
 
 
 def _divide(weights: Sequence[int] | NDArray[np.int64], span: Span) -> Iterator[tuple[int, Span, float]]:
@@ -213,11 +216,20 @@ def _divide(weights: Sequence[int] | NDArray[np.int64], span: Span) -> Iterator[
             yield i, (max(0.0, (low - first) / size), min(1.0, (high - first) / size)), size / total
 
 
-def _group(texts: list[str]) -> list[list[str]]:
-    """Deals texts, in order, into equal groups of at most about `CHUNK_CHARS`."""
-    total, done = sum(map(len, texts)), 0
-    groups: list[list[str]] = [[] for _ in range(-(-total // CHUNK_CHARS))]
-    for text in texts:
-        groups[done * len(groups) // total].append(text)
-        done += len(text)
-    return [group for group in groups if group]
+def _deal(block: Chunk, key: tuple[int, ...]) -> list[Chunk]:
+    """Shuffles a block's passages, and deals them into equal chunks of at most about `CHUNK_CHARS`."""
+    total, done, cuts = sum(map(len, block.texts)), 0, set(block.cuts)
+    groups: list[list[int]] = [[] for _ in range(-(-total // CHUNK_CHARS))]
+    for i in permutation(len(block.texts), *key, *block.cursor).tolist():
+        groups[done * len(groups) // total].append(i)
+        done += len(block.texts[i])
+    groups = [group for group in groups if group]
+    return [
+        Chunk(
+            block.cursor._replace(chunk=index),
+            [block.texts[i] for i in group],
+            block.share / len(groups),
+            [place for place, i in enumerate(group) if i in cuts],
+        )
+        for index, group in enumerate(groups)
+    ]
