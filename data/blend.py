@@ -1,5 +1,6 @@
 """Blends: TOML files that mix sources by their share of the tokens."""
 
+import json
 import math
 import tomllib
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 from .errors import DataError
 from .files import expand
+from .wording import short
 
 _HERE = Path(__file__).parent
 
@@ -46,12 +48,14 @@ def read_blend(spec: str, column: str) -> Blend:
         path = _HERE / "nemotron.toml" if spec == "nemotron" else expand(spec)
         try:
             raw = path.read_bytes()
-            table = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+            table = tomllib.loads(raw.decode(json.detect_encoding(raw)))
             return _parse(table, path.parent, column)
         except OSError as error:
-            raise DataError(f"Cannot read the blend {spec}: {error.strerror}.") from error
-        except ValueError as error:
-            raise DataError(f"The blend {spec} is not valid: {error}.") from error
+            raise DataError(f"Cannot read the blend {short(spec)}: {error.strerror}.") from error
+        except UnicodeError as error:
+            raise DataError(f"The blend {short(spec)} is not UTF-8. Save it as UTF-8.") from error
+        except (ValueError, OverflowError, RecursionError) as error:
+            raise DataError(f"The blend {short(spec)} is not valid: {short(error)}.") from error
     return Blend((Entry("data", _locate(spec, Path()), column, (1.0,)),))
 
 

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 from .errors import DataError
+from .wording import short
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class DataConfig:
     data: str = "sample"
     """Training text: `sample`, `nemotron`, an hf:// path, a blend (.toml), or a local file, folder or glob."""
     val_data: str | None = None
-    """Validation text, in the same forms. By default the files named val*, or else a part carved from the data."""
+    """Validation text, in the same forms. By default the files named val* or dev, or else carved from the data."""
     text_column: str = "text"
     """The parquet column or JSON key that holds the text."""
     tokenizer: str | None = None
@@ -29,7 +30,7 @@ class DataConfig:
             if isinstance(value, os.PathLike):
                 object.__setattr__(self, name, os.fspath(value))
             elif not isinstance(value, str) and (value is not None or name == "data"):
-                raise DataError(f"{name} must be one path or name, not {value!r}.")
+                raise DataError(f"{name} must be one path or name, not {short(repr(value), 60)}.")
         if self.streams < 1:
             raise DataError(f"--streams must be at least 1, not {self.streams}.")
         if not self.outage_seconds >= 0:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,22 +12,23 @@ from threading import Event
 from typing import Any
 
 from . import cache
-from .blend import Blend, Entry, read_blend
+from .blend import Blend, Entry
 from .config import DataConfig
 from .errors import DataError, check_format
-from .files import DataFile, Listing, first_few, left_out_lines, summary
-from .locate import locate
+from .files import DataFile, Listing, left_out_lines, summary, why_none
+from .locate import choose
+from .names import role
 from .readers import MAX_DOCUMENT_BYTES, read_blocks
 from .source import Source
 from .text import head
 from .tokenizer import FORMAT as TOKENIZER_FORMAT
 from .tokenizer import Tokenizer
+from .wording import first_few, short, some
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 TOKENIZER_SAMPLE_BYTES = 200_000_000
-_SPLIT_IN_NAME = re.compile(r"[._-](val|valid|validation|test)[._-][^/]*$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Corpus:
         """Lines for the log: what was taken for what, and what was left out."""
         lines = []
         for entry, source in zip(self._blend.entries, self._sources, strict=True):
-            weights = f" {entry.name} (weight {' then '.join(f'{weight:g}' for weight in entry.weights)})"
+            phases = some([f"{weight:g}" for weight in entry.weights], 10, " then ")
+            weights = f" {short(entry.name, 60)} (weight {phases})"
             lines.append(f"train{weights if len(self._sources) > 1 else ''}: {summary(source.files)}")
         for part in self._validation:
             if isinstance(part, Source):
@@ -57,7 +58,7 @@ class Corpus:
             size = sum(len(text.encode()) for text in carved)
             lines.append(f"validation: {len(carved):,} texts ({size:,} bytes) carved from the data, never trained on")
         lines += left_out_lines(self._left_out)
-        return lines + [f"pinned: {name} at {commit}" for name, commit in self.identity["revisions"].items()]
+        return lines + [f"pinned: {short(name)} at {commit}" for name, commit in self.identity["revisions"].items()]
 
     def sample(self, max_bytes: int) -> list[str]:
         """Training documents of at most `max_bytes` in all, in the blend's proportions; always the same ones."""
@@ -73,6 +74,9 @@ class Corpus:
             else:
                 budget = max_bytes // len(self._validation)
                 documents += part.sample(budget, Event()) if isinstance(part, Source) else head(part, budget)
+        if not documents:
+            each = f" for each of {len(self._validation)} sources" if len(self._validation) > 1 else ""
+            raise DataError(f"--val-bytes {max_bytes} leaves no room for one character of text{each}. Raise it.")
         return documents
 
 
@@ -80,42 +84,27 @@ def open_corpus(config: DataConfig, identity: dict[str, Any] | None = None) -> C
     """Finds the data, checks that it can be read, and sets validation text aside.
 
     With the `identity` of an earlier call, reads the same Hub revisions and refuses data that differs in any other way.
+    The files are then chosen and read by the rules of that identity's format.
     """
     if identity is not None:
         check_format("The record of this run's data", identity.get("format"), FORMAT)
+    stored_format = identity["format"] if identity else FORMAT
     revisions = dict(identity["revisions"]) if identity else {}
-    blend = read_blend(config.data, config.text_column)
-    listings = locate(blend, config.outage_seconds, revisions)
-    left_out = {path: why for listing in listings for path, why in listing.left_out.items()}
-
-    given: list[Source] = []
-    if config.val_data is not None:
-        val_blend = read_blend(config.val_data, config.text_column)
-        for entry, listing in zip(val_blend.entries, locate(val_blend, config.outage_seconds, revisions), strict=True):
-            given.append(_validation_source(entry.path, listing.validation or listing.train, entry.column, Event()))
-    reserved = {file.location for source in given for file in source.files}
+    blend, listings, val_files, left_out = choose(config, revisions, legacy=stored_format == 1)
+    given = [_validation_source(entry.path, files, entry.column, Event()) for entry, files in val_files]
 
     def split(entry: Entry, listing: Listing, stop: Event) -> tuple[Source, Source | list[str] | None]:
         if not listing.train:
-            raise DataError(f"{entry.path} has only validation files (val*). Rename those to train on, or name one.")
-        files = [file for file in listing.train if not reserved or file.location not in reserved]
-        if not files:
-            log.warning("--val-data is the training data itself, so validation will not measure generalisation.")
-        splits = [file.path for file in files if _SPLIT_IN_NAME.search(file.name)]
-        if 0 < len(splits) < len(files):
-            log.warning(
-                "Training on %s: only names that start with val or test are held out. "
-                "To keep such files out, rename them or give a narrower glob.",
-                first_few(splits),
-            )
-        source = Source(entry.path, tuple(files or listing.train), entry.column)
-        if given:
-            unused = (file for file in listing.validation if file.location not in reserved)
-            left_out.update({file.path: "--val-data replaces it" for file in unused})
-            return source, None
+            found = f" ({first_few([file.path for file in listing.validation])})" if listing.validation else ""
+            raise DataError(f"{short(entry.path)} has only validation files{found}.{why_none(listing)}")
+        named = [f.path for f in listing.train if {role(f.name), role(f.name.rpartition("/")[2])} != {"train"}]
+        if 0 < len(named) < len(listing.train):
+            why = "this run began with them" if stored_format == 1 else "they are in a folder named train"
+            log.warning("Training on %s: their names suggest a held-out split, but %s.", first_few(named), why)
+        source = Source(short(entry.path), tuple(listing.train), entry.column)
         if listing.validation:
             return source, _validation_source(entry.path, listing.validation, entry.column, stop)
-        return source.carve(stop)
+        return source.carve(stop) if listing.carve else (source, None)
 
     sources, parts = zip(*_in_parallel(split, blend.entries, listings), strict=True)
     validation: list[Source | list[str]] = [*given, *(part for part in parts if part is not None)]
@@ -125,7 +114,7 @@ def open_corpus(config: DataConfig, identity: dict[str, Any] | None = None) -> C
     glimpses = _in_parallel(Source.glimpse, sources)
 
     found = {
-        "format": FORMAT,
+        "format": stored_format,
         "revisions": revisions,
         "phases": list(blend.phases),
         "sources": {
@@ -136,7 +125,7 @@ def open_corpus(config: DataConfig, identity: dict[str, Any] | None = None) -> C
     }
     if identity is not None and (changes := list(_differences(identity, found))):
         raise DataError(
-            f"The data differs from the run's: {'; '.join(changes)}. Use the same data, or start a new run."
+            f"The data differs from the run's: {some(changes, 5, '; ')}. Use the same data, or start a new run."
         )
     return Corpus(config, found, blend, list(sources), glimpses, validation, left_out)
 
@@ -155,6 +144,9 @@ def make_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
 
 
 def digest(value: object) -> str:
+    """An identity's digest ignores its format, so that a stored position fits whenever the data is the same."""
+    if isinstance(value, dict) and "format" in value:
+        value = value | {"format": 1}
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -169,7 +161,7 @@ def _in_parallel[T](work: Callable[..., T], *arguments: Iterable[Any]) -> list[T
 
 
 def _validation_source(name: str, files: Sequence[DataFile], column: str, stop: Event) -> Source:
-    source = Source(f"The validation set of {name}", tuple(files), column, passage_chars=MAX_DOCUMENT_BYTES)
+    source = Source(f"The validation set of {short(name)}", tuple(files), column, passage_chars=MAX_DOCUMENT_BYTES)
     source.glimpse(stop)
     return source
 
@@ -197,6 +189,6 @@ def _differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> 
         if isinstance(was, dict) and isinstance(now, dict):
             yield from _differences(was, now, f"{prefix}{key}.")
         elif isinstance(was, dict) or isinstance(now, dict):
-            yield f"{prefix}{key} was {'added' if now else 'removed'}"
+            yield f"{short(prefix + key, 80)} was {'added' if now else 'removed'}"
         elif was != now:
-            yield f"{prefix}{key} was {was}, is {now}"
+            yield f"{short(prefix + key, 80)} was {short(was, 40)}, is {short(now, 40)}"

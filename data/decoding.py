@@ -1,7 +1,9 @@
 """A text file's bytes as UTF-8, however it is compressed and encoded."""
 
-import codecs
+import gzip
 import io
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Event
@@ -9,15 +11,10 @@ from typing import BinaryIO, cast
 
 import pyarrow as pa
 
+from . import legacy
 from .files import DataFile
 
-_MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or a skippable frame
 
 
 @contextmanager
@@ -26,31 +23,16 @@ def open_utf8(file: DataFile, stop: Event) -> Iterator[BinaryIO]:
     with file.open(stop) as raw:
         stream = cast(io.BufferedReader, raw)
         head = stream.peek(4)[:4]
-        if codec := next((codec for magic, codec in _MAGIC.items() if head.startswith(magic)), None):
-            unpacked = pa.CompressedInputStream(stream, codec)
+        if (zstd := _ZSTD.match(head)) or head.startswith(b"\x1f\x8b"):
+            unpacked = pa.CompressedInputStream(stream, "zstd") if zstd else gzip.GzipFile(fileobj=stream, mode="rb")
             stream = io.BufferedReader(_Pieces(iter(lambda: unpacked.read(1 << 16), b"")))
         elif file.compressed and not any(head):  # A failed download. Plain text under such a name is fine.
             raise OSError("it has no gzip or zstd header")
-        if encoding := _wide_encoding(stream.peek(256)[:256]):
+        encoding = (legacy if file.legacy else json).detect_encoding(stream.peek(256)[:256])
+        if not encoding.startswith("utf-8"):
             wide = io.TextIOWrapper(stream, encoding, "surrogatepass", newline="")
             stream = io.BufferedReader(_Pieces(iter(lambda: wide.read(1 << 16).encode(errors="surrogatepass"), b"")))
         yield stream
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32 by its mark; without one, UTF-16 shows as a zero in nearly every other byte.
-
-    Outside Latin, only its spaces give a zero, and the letters of other alphabets give a control code.
-    """
-    for bom, encoding in _BOMS.items():
-        if head.startswith(bom):
-            return encoding
-    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        controls = sum(byte < 32 for byte in high)
-        wide = controls > 0.7 * len(high) and high.count(0) > 0.05 * len(high)
-        if len(high) > 3 and wide and low.count(0) < 0.1 * len(low):
-            return encoding
-    return None
 
 
 class _Pieces(io.RawIOBase):

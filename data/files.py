@@ -4,7 +4,7 @@ import glob
 import io
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -12,29 +12,33 @@ from threading import Event, Lock
 from typing import BinaryIO
 
 from .errors import DataError
+from .legacy import role as legacy_role
+from .names import COMPRESSED, NOTES, PROJECT_FILES, format_of, role
+from .wording import first_few, in_units, short
 
-FORMATS = {
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **dict.fromkeys((".txt", ".text"), "text"),
-}
-COMPRESSED = (".gz", ".zst", ".zstd")
 SUPPORTED = "Data files are .parquet, .jsonl or .txt, the last two also as .gz or .zst."
 _TEXT_WHEN_NAMED = (".md", ".rst", ".raw")
-_NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)(\.txt)?|readme[._ -].*txt|.*\.md")
+_ARROW = (".arrow", ".arrows", ".feather", ".ipc")
+_FROM_ARROW = "Arrow files are not read: save the table as parquet, with `Dataset.to_parquet` or pyarrow."
 
 
 @dataclass(frozen=True)
 class DataFile:
     """One file, local or on the Hub."""
 
-    path: str  # as messages show it
+    path: str
     name: str  # relative to the folder or pattern that found it, so that moving the data changes nothing
     size: int
     open: Callable[[Event], BinaryIO] = field(compare=False, repr=False)  # setting the event abandons retries
     # Streams that share a file take turns at its costly steps, and keep what the first one learned.
     lock: Lock = field(default_factory=Lock, compare=False, repr=False)
     learned: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
+    inode: Hashable = field(default=None, compare=False, repr=False)
+    legacy: bool = False  # read for a run whose identity has format 1
+
+    @property
+    def shown(self) -> str:
+        return short(self.path)
 
     @property
     def format(self) -> str:
@@ -45,8 +49,10 @@ class DataFile:
         return self.path.startswith("hf://")
 
     @property
-    def location(self) -> str:
-        """The same for all the paths that lead to this file."""
+    def location(self) -> Hashable:
+        """The same for all the paths that lead to this file, through symbolic or hard links."""
+        if self.inode and not self.legacy:
+            return self.inode
         return self.path if self.remote else os.path.realpath(self.path)
 
     @property
@@ -61,11 +67,7 @@ class Listing:
     train: list[DataFile] = field(default_factory=list)
     validation: list[DataFile] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # path -> why
-
-
-def format_of(name: str) -> str | None:
-    path = PurePosixPath(name.lower())
-    return FORMATS.get(path.with_suffix("").suffix if path.suffix in COMPRESSED else path.suffix)
+    carve: bool = False  # whether validation text must come out of the training files
 
 
 def expand(path: str | os.PathLike[str]) -> Path:
@@ -74,80 +76,103 @@ def expand(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
 
 
-def list_local(spec: str) -> Listing:
+def list_local(spec: str, sort: Callable[..., Listing] | None = None) -> Listing:
     """Resolves a file, a folder or a glob. A path that exists is never read as a pattern."""
-    path = expand(spec)
+    path, shown, sort = expand(spec), short(spec), sort or sort_out
     try:
         if spec and _holds_model(path):
-            raise DataError(f"{spec} holds a model, not text. A model goes to --checkpoint or --init-from.")
+            raise DataError(f"{shown} holds a model, not text. A model goes to --checkpoint or --init-from.")
         if spec and path.is_dir():
-            return sort_out(spec, [_local(found, path) for found in _walk(path)])
+            return sort(spec, [_local(found, path) for found in _walk(path)])
         if path.is_file():
             return single(_local(path, path.parent))
         if spec and path.exists():
-            raise DataError(f"{spec} is not a regular file. Training reads its data more than once: save it to a file.")
+            raise DataError(f"{shown} is not a regular file. Training reads it more than once: save it to a file.")
         root = next((parent for parent in path.parents if parent.is_dir()), path)
         pattern = path.relative_to(root).as_posix()
         matches = spec and (_glob(root, pattern) or _glob(root, pattern.replace("[", "[[]")))
         if not matches:
             raise DataError(
-                f"No file, folder or glob match at '{spec}'. Give an existing path, `sample`, `nemotron`, "
+                f"No file, folder or glob match at '{shown}'. Give an existing path, `sample`, `nemotron`, "
                 "or hf://datasets/OWNER/NAME for a dataset on the Hub."
             )
         found = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
-        return sort_out(spec, [_local(file, root) for file in found], pattern=True)
+        return sort(spec, [_local(file, root) for file in found], pattern=True)
     except OSError as error:
-        raise DataError(f"Cannot read {error.filename or spec}: {error.strerror}.") from error
+        raise DataError(f"Cannot read {short(error.filename or spec)}: {error.strerror}.") from error
 
 
 def single(file: DataFile) -> Listing:
     """A file that the user named is taken whatever its role would be in a folder."""
-    if not format_of(file.name) and PurePosixPath(file.name).suffix.lower() not in ("", *_TEXT_WHEN_NAMED):
-        raise DataError(f"{file.path} is not of a known type. {SUPPORTED} Convert or rename it.")
+    suffix = PurePosixPath(file.name).suffix.lower()
+    if not format_of(file.name) and suffix not in ("", *_TEXT_WHEN_NAMED):
+        fix = _FROM_ARROW if suffix in _ARROW else f"{SUPPORTED} Convert or rename it."
+        raise DataError(f"{file.shown} is not of a known type. {fix}")
     return Listing(train=[file])
 
 
-def sort_out(spec: str, files: list[DataFile], *, pattern: bool = False) -> Listing:
-    """Gives each file of a folder or a glob its role. A glob that asks for *.md, or only for test files, gets them."""
-    listing, tests = Listing(), []
+def sort_out(
+    spec: str, files: list[DataFile], *, pattern: bool = False, scoring: bool = False, legacy: bool = False
+) -> Listing:
+    """Gives each file of a folder or a glob its role.
+
+    A glob that asks for *.md gets them. Test files are taken if they are all that a glob, or text to score, has.
+    """
+    roles: dict[str, list[DataFile]] = {"train": [], "validation": [], "test": []}
+    left_out = {}
     files = [file for file in files if not re.search(r"(^|/)(\.|__MACOSX/)", file.name)]
     runs = _run_folders(files)
     named = pattern and spec.lower().endswith(_TEXT_WHEN_NAMED)
     for file in sorted(files, key=lambda file: file.name):
-        *folders, name = file.name.lower().split("/")
+        name = file.name.lower().rpartition("/")[2]
         if file.name.startswith(runs):
-            listing.left_out[file.path] = "part of a run"
-        elif not named and _NOTES.fullmatch(name):
-            listing.left_out[file.path] = "a note"
+            left_out[file.path] = "part of a run"
+        elif not named and NOTES.fullmatch(name):
+            left_out[file.path] = "a note"
         elif not named and not format_of(name):
-            listing.left_out[file.path] = "not a known type"
-        elif name.startswith("test") or "test" in folders:
-            tests.append(file)
-        elif name.startswith("val") or {"val", "valid", "validation"}.intersection(folders):
-            listing.validation.append(file)
+            left_out[file.path] = "Arrow, which is not read" if name.endswith(_ARROW) else "not a known type"
+        elif not legacy and PROJECT_FILES.search(file.name):
+            left_out[file.path] = "a project file"
         else:
-            listing.train.append(file)
-    if pattern and not listing.train and not listing.validation:
-        listing.train, tests = tests, []
-    listing.left_out |= {file.path: "named test*" for file in tests}
-    for role in (listing.train, listing.validation):
-        if others := [file for file in role if not file.name.lower().endswith(".json")]:
-            listing.left_out |= {file.path: "a .json beside other data files" for file in set(role) - set(others)}
-            role[:] = others
-    listing.left_out = dict(sorted(listing.left_out.items()))
-    if not listing.train and not listing.validation:
-        found = "".join(f" Left out {path}: {why}." for path, why in list(listing.left_out.items())[:3])
-        raise DataError(f"No data files in {spec}.{found} {SUPPORTED} To read a file that was left out, name it.")
+            roles[(legacy_role if legacy else role)(file.name)].append(file)
+    train, validation, tests = roles.values()
+    if (pattern or scoring) and not train and not validation:
+        train, tests = tests, []
+    for file in tests:
+        left_out[file.path] = "named test*" if legacy_role(file.name) == "test" else "named as a test split"
+    for group in (train, validation):
+        if others := [file for file in group if not file.name.lower().endswith(".json")]:
+            left_out |= {file.path: "a .json beside other data files" for file in set(group) - set(others)}
+            group[:] = others
+    if not legacy:
+        validation = _once_each(validation, [], left_out)
+        train = _once_each(train, roles["validation"] + tests, left_out)
+    listing = Listing(train, validation, dict(sorted(left_out.items())))
+    if not train and not validation:
+        raise DataError(f"No data files in {short(spec)}.{why_none(listing)}")
     return listing
 
 
+def why_none(listing: Listing) -> str:
+    """The end of a message about a listing that has nothing to train on."""
+    if arrow := [path for path in listing.left_out if path.lower().endswith(_ARROW)]:
+        return f" Found {first_few(arrow)}. {_FROM_ARROW}"
+    found = "".join(f" Left out {short(path)}: {why}." for path, why in list(listing.left_out.items())[:3])
+    return f"{found} {SUPPORTED} To read a file that was held or left out, name it."
+
+
+def refuse_pointer(file: DataFile, stop: Event | None = None) -> None:
+    """A clone made without Git LFS has, in place of each large file, three lines of about 130 bytes."""
+    if 100 < file.size < 400 and not file.legacy:
+        with file.open(stop or Event()) as stream:
+            if re.match(rb"version https://git-lfs\.github\.com/spec/v1\s", stream.read(64)):
+                raise DataError(f"{file.shown} is a Git LFS pointer, not the data. Run `git lfs pull` in its folder.")
+
+
 def summary(files: Sequence[DataFile]) -> str:
-    size = sum(file.size for file in files)
-    return f"{first_few([file.path for file in files])} ({size / 1e6:,.1f} MB)"
-
-
-def first_few(paths: list[str]) -> str:
-    return ", ".join(paths) if len(paths) <= 3 else f"{paths[0]} ... {paths[-1]}, {len(paths):,} files"
+    packed = [file.compressed or file.format == "parquet" for file in files]
+    label = "" if not any(packed) else " compressed" if all(packed) else ", partly compressed"
+    return f"{first_few([file.path for file in files])} ({in_units(sum(file.size for file in files))}{label})"
 
 
 def left_out_lines(left_out: dict[str, str]) -> list[str]:
@@ -156,6 +181,17 @@ def left_out_lines(left_out: dict[str, str]) -> list[str]:
         f"left out ({why}): {first_few([path for path in left_out if left_out[path] == why])}"
         for why in dict.fromkeys(left_out.values())
     ]
+
+
+def _once_each(files: list[DataFile], held_out: list[DataFile], left_out: dict[str, str]) -> list[DataFile]:
+    """Each file by the first of its names, unless one of them is held out. `left_out` gains the other names."""
+    held, kept = {file.location for file in held_out}, dict[Hashable, DataFile]()
+    for file in files:
+        if file.location in held:
+            left_out[file.path] = "the same file as a held-out one"
+        elif kept.setdefault(file.location, file) is not file:
+            left_out[file.path] = "the same file as another"
+    return list(kept.values())
 
 
 def _run_folders(files: list[DataFile]) -> tuple[str, ...]:
@@ -188,14 +224,17 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 
 
 def _local(path: Path, root: Path) -> DataFile:
-    size = path.stat().st_size if format_of(path.name) or path.exists() else 0
-    return DataFile(str(path), path.relative_to(root).as_posix(), size, partial(_open, path.absolute(), size))
+    status = path.stat() if format_of(path.name) or path.exists() else None
+    size = status.st_size if status else 0
+    inode = (status.st_dev, status.st_ino, size) if status and status.st_ino else None  # Some mounts number no files.
+    name = path.relative_to(root).as_posix()
+    return DataFile(str(path), name, size, partial(_open, path.absolute(), size), inode=inode)
 
 
 def _open(path: Path, size: int, stop: Event) -> BinaryIO:
     try:
         if path.stat().st_size != size:
-            raise DataError(f"{path} changed while it was in use. Put the original back, or start a new run.")
+            raise DataError(f"{short(path)} changed while it was in use. Put the original back, or start a new run.")
         return io.BufferedReader(io.FileIO(path))
     except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
+        raise DataError(f"Cannot read {short(path)}: {error.strerror}.") from error

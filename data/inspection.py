@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .blend import read_blend
 from .config import DataConfig
 from .errors import DataError
 from .files import DataFile
-from .locate import locate
+from .locate import choose, to_score
 from .readers import read_blocks
+from .wording import short
 
 
 @dataclass
@@ -39,21 +39,16 @@ class Inspection:
 
 def inspect(config: DataConfig) -> Inspection:
     """Reads all the text, so that the counts are exact and any bad file is found. For a Hub dataset that takes long."""
-    train, validation = Inspection(), Inspection()
-    given = evaluation_files(config.val_data, config) if config.val_data is not None else []
-    reserved = {file.location for file, _ in given}
-    blend = read_blend(config.data, config.text_column)
-    for entry, listing in zip(blend.entries, locate(blend, config.outage_seconds, {}), strict=True):
-        train.left_out |= listing.left_out
-        for file in [file for file in listing.train if file.location not in reserved] or listing.train:
+    blend, listings, given, left_out = choose(config, {})
+    train, validation = Inspection(left_out=left_out), Inspection()
+    for entry, listing in zip(blend.entries, listings, strict=True):
+        for file in listing.train:
             train._add(file, entry.column)
         for file in listing.validation:
-            if not given:
-                validation._add(file, entry.column)
-            elif file.location not in reserved:
-                train.left_out[file.path] = "--val-data replaces it"
-    for file, column in given:
-        validation._add(file, column)
+            validation._add(file, entry.column)
+    for entry, files in given:
+        for file in files:
+            validation._add(file, entry.column)
     train.validation = validation if validation.files else None
     return train
 
@@ -71,16 +66,12 @@ def documents_in(files: list[tuple[DataFile, str]], spec: str) -> Iterator[str]:
             empty &= not block.texts
             yield from block.texts
     if empty:
-        raise DataError(f"{spec} holds no text: it has no documents, or all are empty. Check --text-column.")
+        raise DataError(f"{short(spec)} holds no text: it has no documents, or all are empty. Check --text-column.")
 
 
 def evaluation_files(
     spec: str, config: DataConfig, left_out: dict[str, str] | None = None
 ) -> list[tuple[DataFile, str]]:
     """The validation files, or else the training files, with their text columns. `left_out` gains those of neither."""
-    blend, files = read_blend(spec, config.text_column), []
-    for entry, listing in zip(blend.entries, locate(blend, config.outage_seconds, {}), strict=True):
-        files += [(file, entry.column) for file in listing.validation or listing.train]
-        if left_out is not None:
-            left_out |= listing.left_out
-    return files
+    chosen = to_score(spec, config, {}, {} if left_out is None else left_out)
+    return [(file, entry.column) for entry, files in chosen for file in files]

@@ -6,10 +6,11 @@ and blocks, so how a file is divided is part of their format.
 """
 
 import json
+import re
+import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
 from threading import Event
 from typing import BinaryIO, NamedTuple
 
@@ -18,11 +19,13 @@ import pyarrow.parquet as pq
 
 from .decoding import decoded_size, line_at, open_utf8
 from .errors import DataError
-from .files import DataFile
+from .files import DataFile, refuse_pointer
 from .text import repair
+from .wording import short, some
 
 BLOCK_BYTES = 8 << 20
 MAX_DOCUMENT_BYTES = 256 << 20
+_NOT_UTF8 = "not UTF-8. It may be Latin-1, or UTF-16 with no byte-order mark. Save the file as UTF-8."
 _UNWRAP = "If the file is one JSON array, `jq -c '.[]'` puts each item on a line."
 
 
@@ -52,6 +55,8 @@ class Reader(NamedTuple):
 @contextmanager
 def open_reader(file: DataFile, column: str, stop: Event) -> Iterator[Reader]:
     """Opens a file. Whatever goes wrong in reading it is a `DataError` that says where."""
+    if file.remote:
+        refuse_pointer(file, stop)
     if file.format == "parquet":
         with file.open(stop) as stream:
             yield _parquet(file, stream, column)
@@ -69,14 +74,17 @@ def read_blocks(file: DataFile, column: str) -> Iterator[Block]:
 
 
 def _parquet(file: DataFile, stream: BinaryIO, column: str) -> Reader:
-    with _damage(f"{file.path}, as parquet,"):
+    with _damage(f"{file.shown}, as parquet,"):
         parquet = pq.ParquetFile(stream, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True)
         schema, metadata = parquet.schema_arrow, parquet.metadata
-    column = _find_column(schema.names, column, file.path)
+    column = _find_column(schema.names, column, file.shown)
     kind = schema.types[schema.names.index(column)]
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     if not (str(kind) == "null" or str(kind).removeprefix("large_").removesuffix("_view") in ("string", "binary")):
-        raise DataError(f"{file.path}: column '{column}' holds {kind}, not text. Choose another with --text-column.")
+        raise DataError(
+            f"{file.shown}: column '{short(column, 60)}' holds {short(kind, 60)}, not text. "
+            "Choose another with --text-column."
+        )
     leaf = [metadata.schema.column(i).path for i in range(metadata.num_columns)].index(column)
     groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
     sizes = [group.column(leaf).total_uncompressed_size for group in groups]
@@ -87,7 +95,7 @@ def _parquet(file: DataFile, stream: BinaryIO, column: str) -> Reader:
     ]
 
     def read(segment: int, first: int) -> Generator[Block]:
-        where = f"{file.path}, row group {segment},"
+        where = f"{file.shown}, row group {segment},"
         total, step, rows = groups[segment].num_rows, steps[segment], 0
         with _damage(where):
             batches = parquet.iter_batches(step, [segment], [column], use_threads=False)
@@ -123,14 +131,14 @@ def _add_column(block: Block, array: pa.Array, where: str) -> None:
 
 def _json_lines(file: DataFile, column: str, stop: Event) -> Reader:
     """A line belongs to the block in which it starts. Plain UTF-8 can be entered anywhere; the rest is one segment."""
-    with _damage(file.path), open_utf8(file, stop) as stream:
+    with _damage(file.shown), open_utf8(file, stop) as stream:
         seekable = stream.seekable()
         size = file.size if seekable else decoded_size(file, stop)
     blocks = _ceil(size, BLOCK_BYTES)
     step = _ceil(size, blocks or 1)
 
     def read(segment: int, first: int) -> Generator[Block]:
-        with _damage(file.path), open_utf8(file, stop) as stream:
+        with _damage(file.shown), open_utf8(file, stop) as stream:
             if offset := (segment + first) * step:
                 if seekable:
                     stream.seek(offset - 1)
@@ -148,7 +156,7 @@ def _json_lines(file: DataFile, column: str, stop: Event) -> Reader:
                     try:
                         _add_line(block, line, column)
                     except DataError as error:
-                        raise DataError(f"{file.path}, line {line_at(file, offset, stop)}{error}") from None
+                        raise DataError(f"{file.shown}, line {line_at(file, offset, stop)}{error}") from None
                     offset += len(line)
                 yield block
 
@@ -164,7 +172,7 @@ def _add_line(block: Block, line: bytes, column: str) -> None:
             return
         record = json.loads(source, strict=False)
     except UnicodeDecodeError:
-        raise DataError(": not UTF-8. Save the file as UTF-8.") from None
+        raise DataError(f": {_NOT_UTF8}") from None
     except (ValueError, RecursionError) as error:
         if b"\r" in line.strip():  # lines that end in a carriage return alone
             for part in line.split(b"\r"):
@@ -176,30 +184,33 @@ def _add_line(block: Block, line: bytes, column: str) -> None:
         raise DataError(f": not valid JSON ({why}). Each line must be one whole JSON object.") from None
     if not isinstance(record, dict):
         advice = f" {_UNWRAP}" if isinstance(record, list) else ""
-        raise DataError(f': not a JSON object. Each line must look like {{"{column}": "..."}}.{advice}')
+        raise DataError(f': not a JSON object. Each line must look like {{"{short(column, 60)}": "..."}}.{advice}')
     text = record[column if column in record else _find_column(list(record), column, "")]
     if text is not None and not isinstance(text, str):
-        raise DataError(f": '{column}' holds a {type(text).__name__}, not text. Fix the line, or set --text-column.")
+        kind = type(text).__name__
+        raise DataError(f": '{short(column, 60)}' holds a {kind}, not text. Fix the line, or set --text-column.")
     clean = text and repair(text)
     block.repaired += clean is not text
     block.add(clean)
 
 
 def _text(file: DataFile, stop: Event) -> Block:
-    with _damage(file.path), open_utf8(file, stop) as stream:
-        if stream.seekable() and file.size > MAX_DOCUMENT_BYTES:
-            raise _too_large(file.path)
+    with _damage(file.shown), open_utf8(file, stop) as stream:
+        if file.size > (MAX_DOCUMENT_BYTES if stream.seekable() else 4 * MAX_DOCUMENT_BYTES + 4):  # as UTF-32
+            raise _too_large(file.shown)
         raw = bytearray()
         while piece := stream.read(1 << 20):
             raw += piece
             if len(raw) > MAX_DOCUMENT_BYTES:
-                raise _too_large(file.path)
+                raise _too_large(file.shown)
         try:
             text = raw.decode(errors="surrogatepass")
         except UnicodeDecodeError as error:
             line = raw.count(b"\n", 0, error.start) + 1
-            raise DataError(f"{file.path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+            raise DataError(f"{file.shown}, line {line}: {_NOT_UTF8}") from None
         del raw
+    if not file.legacy:
+        _refuse_garbled(text, file)
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     clean = repair(text)
     block = Block(repaired=int(clean is not text))
@@ -207,13 +218,28 @@ def _text(file: DataFile, stop: Event) -> Block:
     return block
 
 
+def _refuse_garbled(text: str, file: DataFile) -> None:
+    """Unmarked UTF-16 that begins outside ASCII can decode without an error.
+
+    Taken for UTF-8, its spaces hold a NUL and its letters a control code. In the wrong byte order, a newline is U+0A00.
+    """
+    at = 0 if re.match(r".?[\x01-\x07\x0e-\x19]", text, re.DOTALL) else max(text.find("\0"), text.find("\u0a00"))
+    if at >= 0:
+        raise DataError(
+            f"{file.shown}, line {text.count('\n', 0, at) + 1}: NUL or other codes that are not text. The file may be "
+            "UTF-16 with no byte-order mark, or binary. Save it as UTF-8, without NULs."
+        )
+
+
 def _find_column(names: Sequence[str], wanted: str, where: str) -> str:
     close = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
     matches = [name for name in close if name == wanted] or close
     if len(matches) != 1:
         problem = "more than one column" if matches else "no column"
-        found = ", ".join(map(repr, islice(names, 20))) or "none"
-        raise DataError(f"{where}: {problem} named '{wanted}' (found {found}). Choose one with --text-column.")
+        found = some([short(repr(name), 40) for name in names], 12) or "none"
+        raise DataError(
+            f"{where}: {problem} named '{short(wanted, 60)}' (found {found}). Choose one with --text-column."
+        )
     return matches[0]
 
 
@@ -221,8 +247,15 @@ def _find_column(names: Sequence[str], wanted: str, where: str) -> str:
 def _damage(where: str) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        why = " ".join(str(error).split())
+    except (pa.ArrowException, OSError, EOFError, zlib.error, UnicodeError) as error:
+        why = short(" ".join(str(error).split()))
+        if isinstance(error, UnicodeDecodeError) and error.encoding != "utf-8":
+            raise DataError(
+                f"{where} begins like {error.encoding.upper()} but is not ({error.reason}). "
+                "It is cut short, or begins with a NUL. Save it as UTF-8, without NULs."
+            ) from error
+        if "Frame requires too much memory" in why:
+            raise DataError(f"{where} has a zstd window over 128 MiB. Unpack it with `zstd -d --long=31`.") from error
         raise DataError(f"{where} is damaged or cut short ({why}). Replace the file, or leave it out.") from error
 
 

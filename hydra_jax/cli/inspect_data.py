@@ -1,10 +1,14 @@
 """The `inspect-data` command."""
 
 import dataclasses
+from typing import Any
 
 from hydra_jax import data
 from hydra_jax.cli.parsing import parse
 from hydra_jax.cli.printing import print_fields
+from hydra_jax.console import printable
+from hydra_jax.data.files import left_out_lines
+from hydra_jax.data.wording import first_few
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,10 +22,20 @@ class _InspectData:
     text_column: str = "text"
     """The parquet column or JSON key that holds the text."""
     json: bool = False
-    """Print one JSON object."""
+    """Print one JSON object, which lists every file."""
 
 
 def run(arguments: list[str]) -> None:
     flags = parse(_InspectData, "inspect-data", arguments)
     found = data.inspect(data.DataConfig(data=flags.data, val_data=flags.val_data, text_column=flags.text_column))
-    print_fields(dataclasses.asdict(found), as_json=flags.json)
+    if flags.json:
+        print_fields(dataclasses.asdict(found), as_json=True)
+        return
+    print_fields(_in_brief(found))
+    for line in left_out_lines(found.left_out):
+        print(printable(line))
+
+
+def _in_brief(found: data.Inspection) -> dict[str, Any]:
+    validation = found.validation and _in_brief(found.validation)
+    return vars(found) | {"files": first_few(found.files) or None, "validation": validation, "left_out": None}

@@ -37,6 +37,27 @@ def write(path, texts, group=16):
     return path
 
 
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 812345\n"
+
+
+def write_disputed(root):
+    """A blend of files that identity formats 1 and 2 choose or read differently. Returns its path."""
+    for name in ["a/train.jsonl", "a/dev.jsonl", "a/eval.jsonl", "a/split=test/0.jsonl", "b/b.jsonl", "b/val.jsonl"]:
+        write(root / name, documents(8, name, words=(1, 4)))
+    (root / "a/link.jsonl").symlink_to("train.jsonl")
+    (root / "a/other.jsonl").hardlink_to(root / "b/val.jsonl")
+    write(root / "a/requirements.txt", ["numpy\n"])
+    write(root / "a/pointer.txt", [LFS_POINTER])
+    write(root / "a/nul.txt", ["a\0b"])
+    (root / "a/unmarked.txt").write_bytes("привет мир, как дела\n".encode("utf-16-le"))
+    return write_blend(root / "mix.toml", "a", "b")
+
+
+def write_blend(path, *sources):
+    path.write_text("".join(f'sources.s{i} = {{ path = "{name}", weight = 1 }}\n' for i, name in enumerate(sources)))
+    return path
+
+
 def read(path, **settings):
     return list(read_documents(DataConfig(data=str(path), **settings)))
 

@@ -6,7 +6,7 @@ from itertools import count
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from data_cases import byte_tokenizer, corpus_of, documents, read, same, take, through_json, write
+from data_cases import LFS_POINTER, byte_tokenizer, corpus_of, documents, read, same, take, through_json, write
 from huggingface_hub import HfApi, constants
 
 from benchmarks.hub_stand_in import NEMOTRON, SUBSETS, as_nemotron
@@ -138,6 +138,7 @@ def test_a_gated_dataset_needs_the_token(hub, folder, monkeypatch):
         (f"{SPEC}@v9", "does not have that revision"),
         (f"{SPEC}/nowhere", "not found in its repository"),
         (f"{SPEC}/data/z.parquet", "No file in the dataset"),
+        pytest.param(f"{SPEC}/caf\udce9", "not a dataset's path", id="latin-1"),
         ("hf://datasets", "not a dataset's path"),
         ("hf://datasets/set", "not a dataset's path"),
     ],
@@ -147,6 +148,21 @@ def test_mistakes_are_not_retried(hub, folder, spec, why):
         corpus_of(spec)
     assert not isinstance(error.value, OutageError)
     assert len(hub.requests) <= 2
+
+
+def test_splits_follow_the_identitys_format(hub, tmp_path):
+    names = ["data/train-00000-of-00001.parquet", "data/dev-00000-of-00001.parquet", "eval/0.parquet"]
+    hub.publish("owner/set", {name: write(tmp_path / name, documents(30, name)) for name in names})
+    corpus = corpus_of(SPEC)
+    assert (set(corpus.sample(10**6)), corpus.validation()) == ({*documents(30, names[0])}, documents(30, names[1]))
+    with pytest.raises(DataError, match="files was 1, is 3"):
+        open_corpus(corpus.config, corpus.identity | {"format": 1})
+
+
+def test_a_pointer_committed_as_text_is_refused(hub, tmp_path):
+    hub.publish("owner/set", {"book.txt": write(tmp_path / "book.txt", [LFS_POINTER])})
+    with pytest.raises(DataError, match=r"book\.txt is a Git LFS pointer"):
+        read(SPEC)
 
 
 def test_offline_mode_is_named(hub, folder, monkeypatch):

@@ -10,7 +10,7 @@ from data_cases import corpus_of, documents, json_lines, read, take, write
 from hydra_jax.data import DataConfig, DataError, inspect, readers
 
 TEXTS = documents(120)
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
 
 
 def counts(path, **settings):
@@ -148,11 +148,62 @@ def test_a_huge_text_file_is_refused_by_its_size(tmp_path):
         corpus_of(tmp_path / "a.txt")
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-8"])
-@pytest.mark.parametrize("line", ["привет мир, как дела\n", "مرحبا بكم في العالم\n", "a\nb\t"])
-def test_other_alphabets_need_no_byte_order_mark(tmp_path, encoding, line):
-    (tmp_path / "a.txt").write_bytes((line * 20).encode(encoding))
-    assert read(tmp_path) == [line * 20]
+@pytest.mark.parametrize("order", ["le", "be"])
+@pytest.mark.parametrize(
+    "text",
+    ["привет мир\n", "привет", "مرحبا بكم\n", "नमस्ते दुनिया", "記憶の話\n", "一二三\n", "“So,” he said."],
+    ids=range(7),
+)
+def test_utf16_that_begins_outside_ascii_needs_its_mark(tmp_path, order, text):
+    (path := tmp_path / "a.txt").write_bytes(f"\ufeff{text}".encode(f"utf-16-{order}"))
+    assert read(path) == [text]
+    path.write_bytes(text.encode(f"utf-16-{order}"))
+    with pytest.raises(DataError, match=r"a\.txt, line 1: .*UTF-16 with no byte-order mark"):
+        read(path)
+
+
+@pytest.mark.parametrize("raw", [bytes(400), b"text\n" + "more".encode("utf-16-le"), b"a\0 stray NUL."], ids=range(3))
+def test_nuls_are_not_text(tmp_path, raw):
+    (tmp_path / "a.txt").write_bytes(raw + bytes(2))
+    with pytest.raises(DataError, match="NUL"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["a", "\ta\nb\t", "\x0cpage", "\x1b[1mbold\x1b[0m\x07", "привет"], ids=range(5))
+def test_utf8_with_ordinary_control_codes_is_text(tmp_path, text):
+    assert read(write(tmp_path / "a.txt", [text])) == [text]
+
+
+@pytest.mark.parametrize("padding", [1, 512, 100_000])
+def test_gzip_padded_with_zeros(tmp_path, small_blocks, padding):
+    members = [gzip.compress(json_lines(texts).encode()) + bytes(padding) for texts in ([], TEXTS[:9], TEXTS[9:])]
+    (tmp_path / "a.jsonl.gz").write_bytes(b"".join(members))
+    assert read(tmp_path) == TEXTS
+
+
+@pytest.mark.parametrize("at", [40, -6], ids=["data", "checksum"])
+def test_gzip_with_a_wrong_byte_is_refused(tmp_path, at):
+    raw = bytearray((path := write(tmp_path / "a.jsonl.gz", TEXTS)).read_bytes())
+    raw[at] ^= 0xFF
+    path.write_bytes(raw)
+    with pytest.raises(DataError, match="damaged or cut short"):
+        read(path)
+
+
+@pytest.mark.parametrize("magic", [0x184D2A50, 0x184D2A5E])
+def test_zstd_with_skippable_frames(tmp_path, magic):
+    skipped = magic.to_bytes(4, "little") + b"\3\0\0\0abc"
+    frame = write(tmp_path / "a.jsonl.zst", TEXTS).read_bytes()
+    (tmp_path / "a.jsonl.zst").write_bytes(skipped + frame + skipped + frame + skipped)
+    assert read(tmp_path) == TEXTS * 2
+
+
+def test_zstd_with_a_long_window(tmp_path):
+    body = json_lines(TEXTS).encode()
+    header = b"\x28\xb5\x2f\xfd\0" + bytes([(31 - 10) << 3])  # a window of 2 GiB, as from `zstd --long=31`
+    (tmp_path / "a.jsonl.zst").write_bytes(header + (len(body) << 3 | 1).to_bytes(3, "little") + body)
+    with pytest.raises(DataError, match=r"window over 128 MiB.*--long=31"):
+        read(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.txt.zst"])
