@@ -42,7 +42,9 @@ def parse_arguments():
     parser.add_argument("--batches", nargs="*", type=int, default=[1, 128], help="of the model")
     parser.add_argument("--preset", default="base")
     parser.add_argument("--tokens", type=int, default=256, help="new tokens per row")
-    parser.add_argument("--kernels", type=int, default=0, metavar="N", help="also print a model's N costliest kernels")
+    parser.add_argument(
+        "--kernels", type=int, nargs="?", const=10, metavar="N", help="print a model's N costliest kernels"
+    )
     return parser.parse_args()
 
 
@@ -91,8 +93,7 @@ def time_official(source, layout, projection, weights):
     def launch():
         return step(**operands, Input_States=state)
 
-    elapsed = milliseconds(launch, lambda _: torch.cuda.synchronize())
-    return y.flatten(1).float().cpu().numpy(), min(elapsed, official.busy_milliseconds(launch))
+    return y.flatten(1).float().cpu().numpy(), official.least_milliseconds(launch)
 
 
 def time_steps(arguments, layout, rows):

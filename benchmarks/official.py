@@ -6,6 +6,7 @@ import types
 from pathlib import Path
 
 import torch
+from timing import milliseconds, profile_kernels
 
 # What the official autotuner picks on an H200: module, kernel, warps, stages, register cap, and constants.
 H200_WINNERS = [
@@ -67,14 +68,12 @@ def operands(projection, weights, layout):
     return {name: operand.contiguous().detach().requires_grad_() for name, operand in named.items()}
 
 
-def busy_milliseconds(launch, launches=20):
-    """The time per launch that the GPU spends in kernels and copies, by torch's profiler."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(launches):
-            launch()
-        torch.cuda.synchronize()
-    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    if not events:
-        print("torch's profiler saw no kernels, so this time is the elapsed one", file=sys.stderr)
-        return float("inf")
-    return sum(event.time_range.elapsed_us() for event in events) / 1e3 / launches
+def wait(_):
+    torch.cuda.synchronize()
+
+
+def least_milliseconds(launch):
+    """The lesser of the elapsed time per launch and the time that the GPU spends in kernels and copies."""
+    elapsed = milliseconds(launch, wait)
+    costs, _ = profile_kernels(launch, wait, launches=20)
+    return min(elapsed, costs.total())

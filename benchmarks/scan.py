@@ -38,7 +38,9 @@ def parse_arguments():
     parser.add_argument("--shapes", nargs="+", default=["16x2048x24", "2x16384x32"], metavar="ROWSxLENGTHxHEADS")
     parser.add_argument("--packed", action="store_true", help=f"also pack documents of about {DOCUMENT_TOKENS} tokens")
     parser.add_argument("--rank", type=int, default=1, choices=[1, 2, 4], help="above 1, also time MIMO of this rank")
-    parser.add_argument("--kernels", type=int, default=0, metavar="N", help="also print our N costliest kernels")
+    parser.add_argument(
+        "--kernels", type=int, nargs="?", const=10, metavar="N", help="also print the N costliest kernels"
+    )
     return parser.parse_args()
 
 
@@ -81,11 +83,11 @@ def time_ours(backend, layout, inputs, kernels):
     forward, both = compile_both(our_scan(backend, layout), inputs)
     result = time_programs(forward, both, inputs, is_slow=backend == "xla")
     if kernels:
-        print_kernels(lambda: both(*inputs), kernels)
+        print_kernels(lambda: both(*inputs), kernels, label=f"{backend}, with backward")
     return result
 
 
-def time_official(scan, layout, inputs):
+def time_official(scan, layout, inputs, kernels=None):
     import official
     import torch
 
@@ -106,10 +108,9 @@ def time_official(scan, layout, inputs):
         y = scan(**operands)
         return y, torch.autograd.grad(y, list(operands.values()), d_y.reshape(y.shape))
 
-    times = [
-        min(milliseconds(launch, lambda _: torch.cuda.synchronize()), official.busy_milliseconds(launch))
-        for launch in (forward, both)
-    ]
+    times = [official.least_milliseconds(launch) for launch in (forward, both)]
+    if kernels:
+        print_kernels(both, kernels, official.wait, label="official, with backward")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     both()
@@ -133,7 +134,7 @@ def compare(arguments, official_scan, rows, length, heads, packed):
     """Prints the rows for one shape. Returns what MIMO costs over SISO, in words, if both were timed."""
     label, layout = f"{rows} x {length} x {heads}" + ", packed" * packed, ScanLayout(heads)
     inputs = make_inputs(rows, length, layout, packed)
-    siso = {"official": time_official(official_scan, layout, inputs)} if official_scan else {}
+    siso = {"official": time_official(official_scan, layout, inputs, arguments.kernels)} if official_scan else {}
     siso |= {backend: time_ours(backend, layout, inputs, arguments.kernels) for backend in arguments.backends}
     print_rows(label, siso)
     if arguments.rank == 1:

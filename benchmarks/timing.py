@@ -22,14 +22,19 @@ def milliseconds(launch, wait=jax.block_until_ready, *, launches=40, rounds=7):
     return statistics.median(times[1:])
 
 
-def print_kernels(launch, count, *, launches=3):
-    """Lists the costliest kernels of a launch, from a profiler trace."""
+def profile_kernels(launch, wait=jax.block_until_ready, *, launches):
+    """Each kernel's milliseconds and calls per launch, copies included.
+
+    JAX's profiler sees every kernel of the process, so it serves for torch too. torch's own must not run: CUPTI takes
+    one subscriber, and once torch is that one, JAX's traces are empty.
+    """
     costs, calls = collections.Counter(), collections.Counter()
     on_gpu = jax.default_backend() == "gpu"
     with tempfile.TemporaryDirectory() as trace:
         with jax.profiler.trace(trace):
             for _ in range(launches):
-                jax.block_until_ready(launch())
+                result = launch()
+            wait(result)
         profile = jax.profiler.ProfileData.from_file(str(next(Path(trace).rglob("*.xplane.pb"))))
     for plane in profile.planes:
         for line in plane.lines:
@@ -41,7 +46,15 @@ def print_kernels(launch, count, *, launches=3):
                 if is_kernel:
                     costs[event.name] += event.duration_ns / 1e6 / launches
                     calls[event.name] += 1 / launches
-    print(f"{'ms':>8} {'calls':>6}  kernel", file=sys.stderr)
+    if not costs:
+        sys.exit("the profiler saw no kernels: check that CUPTI is installed, and that no other profiler is using it")
+    return costs, calls
+
+
+def print_kernels(launch, count, wait=jax.block_until_ready, *, launches=3, label=""):
+    """Lists the costliest kernels of a launch."""
+    costs, calls = profile_kernels(launch, wait, launches=launches)
+    print(f"{'ms':>8} {'calls':>6}  kernel{label and f' ({label})'}", file=sys.stderr)
     for name, cost in costs.most_common(count):
         print(f"{cost:8.3f} {calls[name]:6.0f}  {name[:100]}", file=sys.stderr)
     print(f"{costs.total():8.3f} {calls.total():6.0f}  all", file=sys.stderr)
