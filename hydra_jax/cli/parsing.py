@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import tyro
 
 import hydra_jax
 from hydra_jax.config import Backend, Precision
-from hydra_jax.errors import HydraError
+from hydra_jax.errors import HydraError, brief
 
 if TYPE_CHECKING:
     from hydra_jax.inference.trained_model import TrainedModel
@@ -72,5 +73,13 @@ def parse[T](flags: type[T], command: str, arguments: list[str], **options: Any)
     registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(lambda field: _INTEGER if field.type is int else None)
     style = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
-    parsed: T = tyro.cli(flags, prog=f"{PROGRAM} {command}", args=arguments, config=style, registry=registry, **options)
+    complaint = io.StringIO()  # tyro quotes the arguments as they are, and adds colours if stdout is a terminal.
+    stdout = sys.stdout if {"-h", "--help"}.intersection(arguments) else complaint
+    try:
+        with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(complaint):
+            parsed: T = tyro.cli(
+                flags, prog=f"{PROGRAM} {command}", args=arguments, config=style, registry=registry, **options
+            )
+    finally:
+        sys.stderr.write(brief(complaint.getvalue()))
     return parsed
