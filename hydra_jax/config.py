@@ -1,12 +1,14 @@
 """Every setting of a run, and the presets. Each field is also a command-line flag."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from hydra_jax.config_checks import check, check_positive, check_share, check_types, flag
+from hydra_jax.config_limits import check_limits
 from hydra_jax.data import DataConfig
 from hydra_jax.errors import HydraError
 from hydra_jax.htm_config import HtmConfig
@@ -58,12 +60,15 @@ class OptimizerConfig:
         check_share(self, "optimizer.", "warmup", "decay")
         for name in ("momentum", "beta1", "beta2"):
             check(self, "optimizer.", name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
-        check(self, "optimizer.", "weight_decay", 0 <= self.weight_decay < math.inf, "zero or more")
+        check(self, "optimizer.", "weight_decay", 0 <= self.weight_decay < math.inf, "finite, and zero or more")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(DataConfig):
-    """All the settings of a training run. The defaults are those of the `base` preset."""
+    """All the settings of a training run. A field that is not passed comes from `preset`, by default `base`.
+
+    `dataclasses.replace` passes every field, so giving it another `preset` changes only the name.
+    """
 
     preset: Preset = "base"
     """The preset that supplies every other default: tiny suits a CPU, base an H200, and the others a mesh."""
@@ -196,56 +201,75 @@ class Config(DataConfig):
     def passes_on(self, devices: int) -> int:
         """Passes per step: the fewest equal parts of a device's rows that fit the micro-batch."""
         rows = self.batch // devices
-        return next(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= self.micro_batch)
+        pairs = [(n, rows // n) for n in range(1, math.isqrt(rows) + 1) if rows % n == 0]
+        return min(passes for pair in pairs for passes in pair if rows // passes <= self.micro_batch)
+
+
+def _large(*, width: int, batch: int, micro_batch: int, learning_rate: float) -> dict[str, Any]:
+    """The widths and the depth are those of the Mamba-3 paper."""
+    return {
+        "batch": batch,
+        "micro_batch": micro_batch,
+        "model": ModelConfig(width=width, layers=24, mlp_width=2 * width),
+        "optimizer": OptimizerConfig(learning_rate=learning_rate),
+    }
+
+
+# Where each preset differs from the fields' defaults.
+_PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": {
+        "tokens_per_parameter": 0.8,
+        "length": 256,
+        "batch": 8,
+        "loss_chunk": 512,
+        "dtype": "float32",
+        "log_every": 10,
+        "val_batch": 8,
+        "checkpoint_every": 100,
+        "model": ModelConfig(vocab_size=4096, width=128, layers=2, mlp_width=256, head_size=64, state_size=32),
+        "optimizer": OptimizerConfig(learning_rate=6e-3, embedding_learning_rate=0.2, decay=0.6),
+        "htm": HtmConfig.tiny(),
+    },
+    "base": {},
+    "440m": _large(width=1024, batch=256, micro_batch=16, learning_rate=2e-3),
+    "880m": _large(width=1536, batch=256, micro_batch=16, learning_rate=1.5e-3),
+    "1.5b": _large(width=2048, batch=512, micro_batch=8, learning_rate=1e-3),
+}
+_init_as_given = Config.__init__
+
+
+@functools.wraps(_init_as_given)
+def _init_from_preset(self: Config, *data: Any, **given: Any) -> None:
+    """`__post_init__` cannot do this, since it cannot tell a value that was passed from a default."""
+    _init_as_given(self, *data, **_PRESETS.get(str(given.get("preset")), {}) | given)
+    check_limits(self)
+
+
+Config.__init__ = _init_from_preset  # type: ignore[method-assign]
 
 
 def preset(name: Preset, **changes: Any) -> Config:
     """A preset's config, with any top-level fields changed: `preset("tiny", steps=100)`."""
-    presets = {
-        "tiny": Config(
-            preset="tiny",
-            tokens_per_parameter=0.8,
-            length=256,
-            batch=8,
-            loss_chunk=512,
-            dtype="float32",
-            log_every=10,
-            val_batch=8,
-            checkpoint_every=100,
-            model=ModelConfig(vocab_size=4096, width=128, layers=2, mlp_width=256, head_size=64, state_size=32),
-            optimizer=OptimizerConfig(learning_rate=6e-3, embedding_learning_rate=0.2, decay=0.6),
-            htm=HtmConfig.tiny(),
-        ),
-        "base": Config(),
-        "440m": _large("440m", width=1024, batch=256, micro_batch=16, learning_rate=2e-3),
-        "880m": _large("880m", width=1536, batch=256, micro_batch=16, learning_rate=1.5e-3),
-        "1.5b": _large("1.5b", width=2048, batch=512, micro_batch=8, learning_rate=1e-3),
-    }
-    if name not in presets:
-        raise HydraError(f"there is no preset {name!r}: choose from {', '.join(presets)}")
-    if unknown := sorted(changes.keys() - vars(presets[name]).keys()):
+    if name not in _PRESETS:
+        raise HydraError(f"there is no preset {name!r}: choose from {', '.join(_PRESETS)}")
+    config = Config(preset=name)
+    if unknown := sorted(changes.keys() - vars(config).keys()):
         raise HydraError(
             f"Config has no field {unknown[0]!r}. Those of the model, the optimizer and the memory are in its `model`, "
             "`optimizer` and `htm`: change them with dataclasses.replace."
         )
-    return dataclasses.replace(presets[name], **changes)
-
-
-def _large(name: Preset, *, width: int, batch: int, micro_batch: int, learning_rate: float) -> Config:
-    """The widths and the depth are those of the Mamba-3 paper."""
-    return Config(
-        preset=name,
-        batch=batch,
-        micro_batch=micro_batch,
-        model=ModelConfig(width=width, layers=24, mlp_width=2 * width),
-        optimizer=OptimizerConfig(learning_rate=learning_rate),
-    )
+    return dataclasses.replace(config, **changes)
 
 
 def from_dict(fields: Mapping[str, Any]) -> Config:
-    """The inverse of `dataclasses.asdict`. A field added since the dict was stored takes its default."""
+    """The inverse of `dataclasses.asdict`. A field added since the dict was stored takes its default.
+
+    The limits do not apply: a run whose last start asked for too much must still open.
+    """
     nested = {"model": ModelConfig(**fields["model"]), "optimizer": OptimizerConfig(**fields["optimizer"])}
-    return Config(**{**fields, **nested, "htm": HtmConfig.from_dict(fields["htm"])})
+    config = object.__new__(Config)
+    _init_as_given(config, **{**fields, **nested, "htm": HtmConfig.from_dict(fields["htm"])})
+    return config
 
 
 def differences(old: Any, new: Any, prefix: str = "") -> dict[str, tuple[Any, Any]]:

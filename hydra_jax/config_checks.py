@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import os
+import sys
 import types
 from typing import Any, Literal, get_args, get_origin
 
@@ -40,6 +41,8 @@ def check_types(config: Any, prefix: str) -> None:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+            if isinstance(value, int) and abs(value) > sys.float_info.max:
+                raise HydraError(f"{name} must be at most {sys.float_info.max:.1e} in size")
             value = math.floor(value) if kind is int and float(value).is_integer() else float(value)
         if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
             raise HydraError(f"{name} must be of type {kind.__name__}, not {getattr(config, field.name)!r}")
@@ -48,7 +51,8 @@ def check_types(config: Any, prefix: str) -> None:
 
 def check_positive(config: object, prefix: str, *names: str) -> None:
     for name in names:
-        check(config, prefix, name, 0 < getattr(config, name) < math.inf, "above zero")
+        check(config, prefix, name, getattr(config, name) > 0, "above zero")
+        check(config, prefix, name, getattr(config, name) < math.inf, "finite")
 
 
 def check_share(config: object, prefix: str, *names: str) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hydra_jax.errors import HydraError
 
+MAX_DEVICES = 999_999
 MAX_DEFAULT_FSDP = 8  # The GPUs that NVLink usually joins.
 
 
@@ -40,7 +41,10 @@ class Request(NamedTuple):
     def parse(cls, text: str) -> "Request":
         match = re.fullmatch(r"([1-9]\d{0,5})x([A-Z][\w -]*)", str(text).strip(), re.IGNORECASE | re.ASCII)
         if match is None:
-            raise HydraError(f"--mesh must be a count and a kind of device, such as 8xH200 or 8xcpu, not {text!r}")
+            raise HydraError(
+                f"--mesh must be a count and a kind of device, such as 8xH200 or 8xcpu, not {text!r}. The count is "
+                f"between 1 and {MAX_DEVICES:,}."
+            )
         return cls(int(match[1]), match[2])
 
     @property

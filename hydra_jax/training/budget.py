@@ -10,12 +10,14 @@ import numpy as np
 
 from hydra_jax import compilation, htm
 from hydra_jax.config import Config
+from hydra_jax.config_checks import check
+from hydra_jax.config_limits import MAX_STEPS
 from hydra_jax.data import Batch
 from hydra_jax.mesh.devices import in_thread
 from hydra_jax.mesh.hosts import Hosts
 from hydra_jax.mesh.sharding import Placement
 from hydra_jax.model.size import parameter_count
-from hydra_jax.training import synthetic
+from hydra_jax.training import capacity, synthetic
 from hydra_jax.training.feed import feed
 from hydra_jax.training.step import initial_state, lower_step
 
@@ -25,20 +27,26 @@ MAX_TIMED_PERIOD = 256
 
 def steps_for(config: Config, bos: int, placement: Placement, hosts: Hosts) -> int:
     """The steps that the budget pays for. Every host must call it, and the first one's clock counts."""
+    capacity.check_fits(config, placement)
     if config.seconds is None:
         return counted_steps(config)
     # The run asks for these programs again, and then no host may find one that another does not.
     with compilation.without_cache() if hosts.count > 1 else contextlib.nullcontext():
         seconds = _seconds_per_step(config, bos, placement, hosts)
-    return max(1, round(config.seconds / float(hosts.exchange(seconds)[0])))
+    return min(max(1, round(config.seconds / float(hosts.exchange(seconds)[0]))), MAX_STEPS)
 
 
 def counted_steps(config: Config) -> int:
     """The steps of a budget that is not in seconds. Tokens are rounded up to whole steps."""
     if config.steps is not None:
         return config.steps
-    tokens = config.tokens or config.tokens_per_parameter * parameter_count(config.model, config.branch)
-    return math.ceil(tokens / config.tokens_per_step)
+    if config.tokens is not None:
+        return -(-config.tokens // config.tokens_per_step)
+    parameters = parameter_count(config.model, config.branch)
+    most = MAX_STEPS * config.tokens_per_step / parameters
+    expected = f"at most {most:.3g} for this model and batch, which is {MAX_STEPS:,} steps"
+    check(config, "", "tokens_per_parameter", config.tokens_per_parameter <= most, expected)
+    return max(1, math.ceil(config.tokens_per_parameter * parameters / config.tokens_per_step))
 
 
 def _seconds_per_step(config: Config, bos: int, placement: Placement, hosts: Hosts) -> float:

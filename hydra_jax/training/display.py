@@ -10,6 +10,8 @@ from hydra_jax.console import stderr_console
 from hydra_jax.errors import brief
 from hydra_jax.training.metrics import Line
 
+YEAR = 365.25 * 24 * 3600
+
 
 class Display:
     def __init__(self, *, quiet: bool = False) -> None:
@@ -34,7 +36,7 @@ class Display:
         text = (
             f"{line['step']}/{self._steps}  loss {line['loss']:.3f}  ppl {line['ppl']:,.1f}  "
             f"{line['tokens_per_s']:,.0f} tok/s  MFU {line['mfu']:.1%}  "
-            f"{datetime.timedelta(seconds=round(seconds_left))} left"
+            f"{_duration(seconds_left)} left"
         )
         self._bar.update(self._task, completed=line["step"], description=text)
         if not self._is_live:
@@ -42,3 +44,8 @@ class Display:
 
     def validation(self, line: Line) -> None:
         self.note(f"step {line['step']}: validation {line['val_bpb']:.4f} bits per byte, loss {line['val_loss']:.3f}")
+
+
+def _duration(seconds: float) -> str:
+    """A `timedelta` overflows on the largest budgets."""
+    return str(datetime.timedelta(seconds=round(seconds))) if seconds < YEAR else f"{seconds / YEAR:,.1f} years"

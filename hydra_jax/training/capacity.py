@@ -1,0 +1,35 @@
+"""Refuses a run that cannot fit its devices, before it takes the memory or compiles."""
+
+import os
+
+from hydra_jax.config import Config
+from hydra_jax.errors import HydraError
+from hydra_jax.mesh.sharding import Placement
+from hydra_jax.model.size import parameter_count
+from pallas_kernels.backends import default_device
+
+GIB = 2**30
+
+
+def check_fits(config: Config, placement: Placement) -> None:
+    """Counts only what any run must hold, so it refuses none that could finish. A dry run gives a closer estimate."""
+    model, tokens = config.model, config.tokens_per_step // placement.devices
+    item = 4 if config.dtype == "float32" else 2
+    in_pass = tokens // config.passes_on(placement.devices)
+    votes = 0 if config.no_htm else config.htm.voters * config.htm.cells
+    needs = {
+        # In float32, with at least one moment of the optimizer.
+        "The model": (8 * parameter_count(model, config.branch) // placement.shape[1], "the --model sizes"),
+        "A batch": (tokens * (4 + 5 * votes), "--batch or --length"),
+        "A pass": (in_pass * model.layers * model.width * item, "--micro-batch or --length"),
+        "The loss": (min(in_pass, config.loss_chunk // 2) * model.vocab_size * item, "--loss-chunk"),
+        "Attention's cache": (2 * model.mixers.count("A") * model.window * model.width * item, "--model.window"),
+    }
+    stats = default_device().memory_stats()
+    memory = stats["bytes_limit"] if stats else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for part, (size, flags) in needs.items():
+        if size > memory:
+            raise HydraError(
+                f"{part} needs at least {size / GIB:,.1f} GiB on each device, which has {memory / GIB:,.1f}. "
+                f"Lower {flags}."
+            )
