@@ -22,8 +22,8 @@ from hydra_jax.training import budget, capacity
         ("--seconds 1e300", "--seconds must be at most 1,000,000,000,000,000,000"),
         ("--seconds inf", "--seconds must be finite"),
         ("--dry-run --tokens-per-parameter 1e308", "--tokens-per-parameter must be at most"),
-        ("--dry-run --batch 1e12", "at most 2,147,483,647 tokens"),
-        ("--length 1e12", "at most 2,147,483,647 tokens"),
+        ("--dry-run --batch 1e12", "at most 2,000,000,000 tokens"),
+        ("--length 1e12", "at most 2,000,000,000 tokens"),
         ("--model.layers 1e9", "--model.layers must be at most 4,096"),
         ("--model.width 1e12", "--model.width must be at most 1,048,576"),
         ("--model.vocab-size 1e12", "--model.vocab-size must be at most 67,108,864"),
@@ -62,7 +62,7 @@ def test_passes_are_the_fewest_equal_parts():
         for most in (1, 2, 5, 16, 10**30):
             fewest = next(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= most)
             assert preset("tiny", batch=rows, micro_batch=most).passes == fewest
-    assert preset("tiny", batch=2**31 - 1, length=1).passes == 2**31 - 1  # A prime.
+    assert preset("tiny", batch=10**9 + 7, length=1).passes == 10**9 + 7  # A prime.
 
 
 @pytest.mark.parametrize(
@@ -95,3 +95,9 @@ def test_the_longest_run_trains_with_every_cap_out_of_reach(micro_corpus, tmp_pa
         hydra_jax.train(config, on_metrics=stop)
     assert [math.isfinite(line["loss"]) for line in exact_metrics(tmp_path)[:2]] == [True, True]
     assert " years left" in capsys.readouterr().err
+
+
+def test_the_largest_step_can_be_traced_in_one_pass():
+    model = dataclasses.replace(MICRO_MODEL, vocab_size=2**26)
+    plan = hydra_jax.dry_run(preset("tiny", model=model, batch=8, length=250_000_000, steps=1))
+    assert plan.passes == "1 per step, of 8 x 250000000 tokens on each device"
