@@ -9,7 +9,6 @@ from typing import Any
 
 from .errors import DataError
 from .files import expand
-from .wording import short
 
 _HERE = Path(__file__).parent
 
@@ -51,11 +50,11 @@ def read_blend(spec: str, column: str) -> Blend:
             table = tomllib.loads(raw.decode(json.detect_encoding(raw)))
             return _parse(table, path.parent, column)
         except OSError as error:
-            raise DataError(f"Cannot read the blend {short(spec)}: {error.strerror}.") from error
+            raise DataError(f"Cannot read the blend {spec}: {error.strerror}.") from error
         except UnicodeError as error:
-            raise DataError(f"The blend {short(spec)} is not UTF-8. Save it as UTF-8.") from error
+            raise DataError(f"The blend {spec} is not UTF-8. Save it as UTF-8.") from error
         except (ValueError, OverflowError, RecursionError) as error:
-            raise DataError(f"The blend {short(spec)} is not valid: {short(error)}.") from error
+            raise DataError(f"The blend {spec} is not valid: {error}.") from error
     return Blend((Entry("data", _locate(spec, Path()), column, (1.0,)),))
 
 

@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass
 
 from .errors import DataError
-from .wording import short
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class DataConfig:
             if isinstance(value, os.PathLike):
                 object.__setattr__(self, name, os.fspath(value))
             elif not isinstance(value, str) and (value is not None or name == "data"):
-                raise DataError(f"{name} must be one path or name, not {short(repr(value), 60)}.")
+                raise DataError(f"{name} must be one path or name, not {value!r}.")
         if self.streams < 1:
             raise DataError(f"--streams must be at least 1, not {self.streams}.")
         if not self.outage_seconds >= 0:

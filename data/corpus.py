@@ -96,12 +96,12 @@ def open_corpus(config: DataConfig, identity: dict[str, Any] | None = None) -> C
     def split(entry: Entry, listing: Listing, stop: Event) -> tuple[Source, Source | list[str] | None]:
         if not listing.train:
             found = f" ({first_few([file.path for file in listing.validation])})" if listing.validation else ""
-            raise DataError(f"{short(entry.path)} has only validation files{found}.{why_none(listing)}")
+            raise DataError(f"{entry.path} has only validation files{found}.{why_none(listing)}")
         named = [f.path for f in listing.train if {role(f.name), role(f.name.rpartition("/")[2])} != {"train"}]
         if 0 < len(named) < len(listing.train):
             why = "this run began with them" if stored_format == 1 else "they are in a folder named train"
             log.warning("Training on %s: their names suggest a held-out split, but %s.", first_few(named), why)
-        source = Source(short(entry.path), tuple(listing.train), entry.column)
+        source = Source(entry.path, tuple(listing.train), entry.column)
         if listing.validation:
             return source, _validation_source(entry.path, listing.validation, entry.column, stop)
         return source.carve(stop) if listing.carve else (source, None)
@@ -161,7 +161,7 @@ def _in_parallel[T](work: Callable[..., T], *arguments: Iterable[Any]) -> list[T
 
 
 def _validation_source(name: str, files: Sequence[DataFile], column: str, stop: Event) -> Source:
-    source = Source(f"The validation set of {short(name)}", tuple(files), column, passage_chars=MAX_DOCUMENT_BYTES)
+    source = Source(f"The validation set of {name}", tuple(files), column, passage_chars=MAX_DOCUMENT_BYTES)
     source.glimpse(stop)
     return source
 

@@ -14,7 +14,7 @@ from typing import BinaryIO
 from .errors import DataError
 from .legacy import role as legacy_role
 from .names import COMPRESSED, NOTES, PROJECT_FILES, format_of, role
-from .wording import first_few, in_units, short
+from .wording import first_few, in_units
 
 SUPPORTED = "Data files are .parquet, .jsonl or .txt, the last two also as .gz or .zst."
 _TEXT_WHEN_NAMED = (".md", ".rst", ".raw")
@@ -35,10 +35,6 @@ class DataFile:
     learned: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
     inode: Hashable = field(default=None, compare=False, repr=False)
     legacy: bool = False  # read for a run whose identity has format 1
-
-    @property
-    def shown(self) -> str:
-        return short(self.path)
 
     @property
     def format(self) -> str:
@@ -78,28 +74,28 @@ def expand(path: str | os.PathLike[str]) -> Path:
 
 def list_local(spec: str, sort: Callable[..., Listing] | None = None) -> Listing:
     """Resolves a file, a folder or a glob. A path that exists is never read as a pattern."""
-    path, shown, sort = expand(spec), short(spec), sort or sort_out
+    path, sort = expand(spec), sort or sort_out
     try:
         if spec and _holds_model(path):
-            raise DataError(f"{shown} holds a model, not text. A model goes to --checkpoint or --init-from.")
+            raise DataError(f"{spec} holds a model, not text. A model goes to --checkpoint or --init-from.")
         if spec and path.is_dir():
             return sort(spec, [_local(found, path) for found in _walk(path)])
         if path.is_file():
             return single(_local(path, path.parent))
         if spec and path.exists():
-            raise DataError(f"{shown} is not a regular file. Training reads it more than once: save it to a file.")
+            raise DataError(f"{spec} is not a regular file. Training reads it more than once: save it to a file.")
         root = next((parent for parent in path.parents if parent.is_dir()), path)
         pattern = path.relative_to(root).as_posix()
         matches = spec and (_glob(root, pattern) or _glob(root, pattern.replace("[", "[[]")))
         if not matches:
             raise DataError(
-                f"No file, folder or glob match at '{shown}'. Give an existing path, `sample`, `nemotron`, "
+                f"No file, folder or glob match at '{spec}'. Give an existing path, `sample`, `nemotron`, "
                 "or hf://datasets/OWNER/NAME for a dataset on the Hub."
             )
         found = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
         return sort(spec, [_local(file, root) for file in found], pattern=True)
     except OSError as error:
-        raise DataError(f"Cannot read {short(error.filename or spec)}: {error.strerror}.") from error
+        raise DataError(f"Cannot read {error.filename or spec}: {error.strerror}.") from error
 
 
 def single(file: DataFile) -> Listing:
@@ -107,7 +103,7 @@ def single(file: DataFile) -> Listing:
     suffix = PurePosixPath(file.name).suffix.lower()
     if not format_of(file.name) and suffix not in ("", *_TEXT_WHEN_NAMED):
         fix = _FROM_ARROW if suffix in _ARROW else f"{SUPPORTED} Convert or rename it."
-        raise DataError(f"{file.shown} is not of a known type. {fix}")
+        raise DataError(f"{file.path} is not of a known type. {fix}")
     return Listing(train=[file])
 
 
@@ -149,7 +145,7 @@ def sort_out(
         train = _once_each(train, roles["validation"] + tests, left_out)
     listing = Listing(train, validation, dict(sorted(left_out.items())))
     if not train and not validation:
-        raise DataError(f"No data files in {short(spec)}.{why_none(listing)}")
+        raise DataError(f"No data files in {spec}.{why_none(listing)}")
     return listing
 
 
@@ -157,7 +153,7 @@ def why_none(listing: Listing) -> str:
     """The end of a message about a listing that has nothing to train on."""
     if arrow := [path for path in listing.left_out if path.lower().endswith(_ARROW)]:
         return f" Found {first_few(arrow)}. {_FROM_ARROW}"
-    found = "".join(f" Left out {short(path)}: {why}." for path, why in list(listing.left_out.items())[:3])
+    found = "".join(f" Left out {path}: {why}." for path, why in list(listing.left_out.items())[:3])
     return f"{found} {SUPPORTED} To read a file that was held or left out, name it."
 
 
@@ -166,7 +162,7 @@ def refuse_pointer(file: DataFile, stop: Event | None = None) -> None:
     if 100 < file.size < 400 and not file.legacy:
         with file.open(stop or Event()) as stream:
             if re.match(rb"version https://git-lfs\.github\.com/spec/v1\s", stream.read(64)):
-                raise DataError(f"{file.shown} is a Git LFS pointer, not the data. Run `git lfs pull` in its folder.")
+                raise DataError(f"{file.path} is a Git LFS pointer, not the data. Run `git lfs pull` in its folder.")
 
 
 def summary(files: Sequence[DataFile]) -> str:
@@ -234,7 +230,7 @@ def _local(path: Path, root: Path) -> DataFile:
 def _open(path: Path, size: int, stop: Event) -> BinaryIO:
     try:
         if path.stat().st_size != size:
-            raise DataError(f"{short(path)} changed while it was in use. Put the original back, or start a new run.")
+            raise DataError(f"{path} changed while it was in use. Put the original back, or start a new run.")
         return io.BufferedReader(io.FileIO(path))
     except OSError as error:
-        raise DataError(f"Cannot read {short(path)}: {error.strerror}.") from error
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from error

@@ -29,7 +29,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined, unused-ignore]
 from .errors import DataError, OutageError
 from .files import DataFile, Listing, single, sort_out
 from .names import format_of
-from .wording import escaped, short
+from .text import repair
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +55,8 @@ class Hub:
 
     def list_dataset(self, spec: str, revisions: dict[str, str], sort: Callable[..., Listing] = sort_out) -> Listing:
         """Resolves hf://datasets/OWNER/NAME[@REVISION][/PATH]. The commit is read from `revisions`, or put there."""
-        if not (match := _PATH.fullmatch(spec)) or not _is_repository(match[1]) or escaped(spec) != spec:
-            raise DataError(f"{short(spec)} is not a dataset's path. Write hf://datasets/OWNER/NAME[@REVISION][/PATH].")
+        if not (match := _PATH.fullmatch(spec)) or not _is_repository(match[1]) or repair(spec) != spec:
+            raise DataError(f"{spec} is not a dataset's path. Write hf://datasets/OWNER/NAME[@REVISION][/PATH].")
         repo, revision, path = match[1], unquote(match[2] or "main"), match[3] or ""
         api = f"{constants.ENDPOINT}/api/datasets/{repo}"
         if (pin := f"{repo}@{revision}") not in revisions:
@@ -77,18 +77,18 @@ class Hub:
                 url = f"{constants.ENDPOINT}/datasets/{repo}/resolve/{commit}/{quote(found)}"
                 files.append(DataFile(shown, name, size, partial(self._open, url, shown, size)))
         if not files:
-            raise DataError(f"No file in the dataset {repo} matches '{short(path)}'. Check the path.")
+            raise DataError(f"No file in the dataset {repo} matches '{path}'. Check the path.")
         return single(files[0]) if one_file else sort(spec, files, pattern=bool(pattern))
 
     def read_model_file(self, repo: str, name: str) -> bytes:
         if not _is_repository(repo):
-            raise DataError(f"'{short(repo)}' is neither an existing file nor the name of a model on the Hub.")
+            raise DataError(f"'{repo}' is neither an existing file nor the name of a model on the Hub.")
         url = f"{constants.ENDPOINT}/{repo}/resolve/main/{name}"
         return self.get(url, f"{name} of the Hub model '{repo}'", lambda response: response.read())
 
     def get[T](self, url: str, what: str, take: Callable[[httpx.Response], T], span: str | None = None) -> T:
         """`take` reads a good response, and may raise `_Transient` to ask again."""
-        what, headers = short(what), build_hf_headers(library_name="hydra-jax")
+        headers = build_hf_headers(library_name="hydra-jax")
         if span:
             headers |= {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
         deadline, backoff = None, FIRST_WAIT
@@ -100,9 +100,9 @@ class Hub:
             except OfflineModeIsEnabled:
                 raise DataError(f"Cannot read {what} while HF_HUB_OFFLINE is set. Unset it, or use files.") from None
             except (httpx.UnsupportedProtocol, httpx.InvalidURL) as error:
-                raise DataError(f"Cannot read {what}: {short(error)} Check HF_ENDPOINT.") from error
+                raise DataError(f"Cannot read {what}: {error} Check HF_ENDPOINT.") from error
             except httpx.RequestError as error:
-                failure = _Transient(f"{type(error).__name__}: {short(error)}")
+                failure = _Transient(f"{type(error).__name__}: {error}")
             except _Transient as error:
                 failure = error
             deadline = deadline or time.monotonic() + self._outage_seconds
@@ -202,8 +202,7 @@ def _check_status(response: httpx.Response, what: str) -> None:
         raise DataError(f"{what} was not found in its repository. Check the path.")
     if status in (401, 403, 404):
         raise DataError(f"{what} was not found, or is private (HTTP {status}). Check the name, or {_LOG_IN}.")
-    why = short(response.headers.get("X-Error-Message", ""))
-    raise DataError(f"The Hub refused {what}: HTTP {status} {why}".strip())
+    raise DataError(f"The Hub refused {what}: HTTP {status} {response.headers.get('X-Error-Message', '')}".strip())
 
 
 def _parse[T](extract: Callable[[Any], T], response: httpx.Response) -> tuple[T, str]:

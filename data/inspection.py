@@ -8,7 +8,6 @@ from .errors import DataError
 from .files import DataFile
 from .locate import choose, to_score
 from .readers import read_blocks
-from .wording import short
 
 
 @dataclass
@@ -66,7 +65,7 @@ def documents_in(files: list[tuple[DataFile, str]], spec: str) -> Iterator[str]:
             empty &= not block.texts
             yield from block.texts
     if empty:
-        raise DataError(f"{short(spec)} holds no text: it has no documents, or all are empty. Check --text-column.")
+        raise DataError(f"{spec} holds no text: it has no documents, or all are empty. Check --text-column.")
 
 
 def evaluation_files(

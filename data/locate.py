@@ -9,7 +9,6 @@ from .blend import Blend, Entry, read_blend
 from .config import DataConfig
 from .errors import DataError
 from .files import DataFile, Listing, list_local, refuse_pointer, sort_out
-from .wording import short
 
 
 class Choice(NamedTuple):
@@ -30,9 +29,7 @@ def locate(
 
             listing = Hub(outage_seconds).list_dataset(entry.path, revisions, sort)
         elif "://" in entry.path:
-            raise DataError(
-                f"Cannot read {short(entry.path)}. Download it, or give hf://datasets/OWNER/NAME for the Hub."
-            )
+            raise DataError(f"Cannot read {entry.path}. Download it, or give hf://datasets/OWNER/NAME for the Hub.")
         else:
             listing = list_local(entry.path, sort)
         if legacy:
@@ -60,7 +57,7 @@ def choose(config: DataConfig, revisions: dict[str, str], *, legacy: bool = Fals
         train = [file for file in listing.train if file.location not in reserved]
         if listing.train and not train and not legacy:
             fix = "Give --val-data other text, or leave it out" if given else "Take that source out of the blend"
-            raise DataError(f"All of {short(entry.path)} is also validation text, so none is left to train on. {fix}.")
+            raise DataError(f"All of {entry.path} is also validation text, so none is left to train on. {fix}.")
         left_out |= {file.path: "it is validation text" for file in listing.train if file.location in reserved}
         listing.train = train or listing.train
         listing.carve = not given and not listing.validation

@@ -74,16 +74,15 @@ def read_blocks(file: DataFile, column: str) -> Iterator[Block]:
 
 
 def _parquet(file: DataFile, stream: BinaryIO, column: str) -> Reader:
-    with _damage(f"{file.shown}, as parquet,"):
+    with _damage(f"{file.path}, as parquet,"):
         parquet = pq.ParquetFile(stream, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True)
         schema, metadata = parquet.schema_arrow, parquet.metadata
-    column = _find_column(schema.names, column, file.shown)
+    column = _find_column(schema.names, column, file.path)
     kind = schema.types[schema.names.index(column)]
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     if not (str(kind) == "null" or str(kind).removeprefix("large_").removesuffix("_view") in ("string", "binary")):
         raise DataError(
-            f"{file.shown}: column '{short(column, 60)}' holds {short(kind, 60)}, not text. "
-            "Choose another with --text-column."
+            f"{file.path}: column '{column}' holds {short(kind, 60)}, not text. Choose another with --text-column."
         )
     leaf = [metadata.schema.column(i).path for i in range(metadata.num_columns)].index(column)
     groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
@@ -95,7 +94,7 @@ def _parquet(file: DataFile, stream: BinaryIO, column: str) -> Reader:
     ]
 
     def read(segment: int, first: int) -> Generator[Block]:
-        where = f"{file.shown}, row group {segment},"
+        where = f"{file.path}, row group {segment},"
         total, step, rows = groups[segment].num_rows, steps[segment], 0
         with _damage(where):
             batches = parquet.iter_batches(step, [segment], [column], use_threads=False)
@@ -131,14 +130,14 @@ def _add_column(block: Block, array: pa.Array, where: str) -> None:
 
 def _json_lines(file: DataFile, column: str, stop: Event) -> Reader:
     """A line belongs to the block in which it starts. Plain UTF-8 can be entered anywhere; the rest is one segment."""
-    with _damage(file.shown), open_utf8(file, stop) as stream:
+    with _damage(file.path), open_utf8(file, stop) as stream:
         seekable = stream.seekable()
         size = file.size if seekable else decoded_size(file, stop)
     blocks = _ceil(size, BLOCK_BYTES)
     step = _ceil(size, blocks or 1)
 
     def read(segment: int, first: int) -> Generator[Block]:
-        with _damage(file.shown), open_utf8(file, stop) as stream:
+        with _damage(file.path), open_utf8(file, stop) as stream:
             if offset := (segment + first) * step:
                 if seekable:
                     stream.seek(offset - 1)
@@ -156,7 +155,7 @@ def _json_lines(file: DataFile, column: str, stop: Event) -> Reader:
                     try:
                         _add_line(block, line, column)
                     except DataError as error:
-                        raise DataError(f"{file.shown}, line {line_at(file, offset, stop)}{error}") from None
+                        raise DataError(f"{file.path}, line {line_at(file, offset, stop)}{error}") from None
                     offset += len(line)
                 yield block
 
@@ -184,30 +183,29 @@ def _add_line(block: Block, line: bytes, column: str) -> None:
         raise DataError(f": not valid JSON ({why}). Each line must be one whole JSON object.") from None
     if not isinstance(record, dict):
         advice = f" {_UNWRAP}" if isinstance(record, list) else ""
-        raise DataError(f': not a JSON object. Each line must look like {{"{short(column, 60)}": "..."}}.{advice}')
+        raise DataError(f': not a JSON object. Each line must look like {{"{column}": "..."}}.{advice}')
     text = record[column if column in record else _find_column(list(record), column, "")]
     if text is not None and not isinstance(text, str):
-        kind = type(text).__name__
-        raise DataError(f": '{short(column, 60)}' holds a {kind}, not text. Fix the line, or set --text-column.")
+        raise DataError(f": '{column}' holds a {type(text).__name__}, not text. Fix the line, or set --text-column.")
     clean = text and repair(text)
     block.repaired += clean is not text
     block.add(clean)
 
 
 def _text(file: DataFile, stop: Event) -> Block:
-    with _damage(file.shown), open_utf8(file, stop) as stream:
+    with _damage(file.path), open_utf8(file, stop) as stream:
         if file.size > (MAX_DOCUMENT_BYTES if stream.seekable() else 4 * MAX_DOCUMENT_BYTES + 4):  # as UTF-32
-            raise _too_large(file.shown)
+            raise _too_large(file.path)
         raw = bytearray()
         while piece := stream.read(1 << 20):
             raw += piece
             if len(raw) > MAX_DOCUMENT_BYTES:
-                raise _too_large(file.shown)
+                raise _too_large(file.path)
         try:
             text = raw.decode(errors="surrogatepass")
         except UnicodeDecodeError as error:
             line = raw.count(b"\n", 0, error.start) + 1
-            raise DataError(f"{file.shown}, line {line}: {_NOT_UTF8}") from None
+            raise DataError(f"{file.path}, line {line}: {_NOT_UTF8}") from None
         del raw
     if not file.legacy:
         _refuse_garbled(text, file)
@@ -226,7 +224,7 @@ def _refuse_garbled(text: str, file: DataFile) -> None:
     at = 0 if re.match(r".?[\x01-\x07\x0e-\x19]", text, re.DOTALL) else max(text.find("\0"), text.find("\u0a00"))
     if at >= 0:
         raise DataError(
-            f"{file.shown}, line {text.count('\n', 0, at) + 1}: NUL or other codes that are not text. The file may be "
+            f"{file.path}, line {text.count('\n', 0, at) + 1}: NUL or other codes that are not text. The file may be "
             "UTF-16 with no byte-order mark, or binary. Save it as UTF-8, without NULs."
         )
 
@@ -248,7 +246,7 @@ def _damage(where: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, EOFError, zlib.error, UnicodeError) as error:
-        why = short(" ".join(str(error).split()))
+        why = " ".join(str(error).split())
         if isinstance(error, UnicodeDecodeError) and error.encoding != "utf-8":
             raise DataError(
                 f"{where} begins like {error.encoding.upper()} but is not ({error.reason}). "

@@ -1,20 +1,14 @@
 """Names, lists and sizes as messages give them: short, whatever the input."""
 
-import re
 from collections.abc import Sequence
+
+from .errors import printable
 
 
 def short(value: object, limit: int = 300) -> str:
-    """At most about `limit` characters that UTF-8 can hold. A stray byte in a file's name is spelled like \\xe9."""
-    text = str(value)
-    if len(text) > limit:
-        text = f"{text[: limit // 2]}...{text[-(limit // 2) :]}"
-    return escaped(text)
-
-
-def escaped(text: str) -> str:
-    text = re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:x}", text)
-    return text.encode(errors="backslashreplace").decode()
+    """Printable text of about `limit` characters at most."""
+    text = printable(str(value))
+    return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-(limit // 2) :]}"
 
 
 def some(items: Sequence[str], count: int, separator: str = ", ") -> str:

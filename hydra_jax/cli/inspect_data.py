@@ -6,7 +6,6 @@ from typing import Any
 from hydra_jax import data
 from hydra_jax.cli.parsing import parse
 from hydra_jax.cli.printing import print_fields
-from hydra_jax.console import printable
 from hydra_jax.data.files import left_out_lines
 from hydra_jax.data.wording import first_few
 
@@ -33,7 +32,7 @@ def run(arguments: list[str]) -> None:
         return
     print_fields(_in_brief(found))
     for line in left_out_lines(found.left_out):
-        print(printable(line))
+        print(line)
 
 
 def _in_brief(found: data.Inspection) -> dict[str, Any]:
