@@ -1,22 +1,5 @@
-"""The way in and out for arrays that a kernel updates in place.
+"""The earlier names of `common.in_place`."""
 
-In a loop, XLA fuses the slicing of the inputs and the stacking of the outputs into a kernel's call, and then loses
-track of which result is which operand (jax 0.11.2). Two equal operands, such as an empty state's zeros, share one
-buffer, and a stacked result lacks its operand's old values. A barrier on each side keeps these arrays out of that.
-"""
+from pallas_kernels.common.in_place import from_refs, to_refs
 
-from collections.abc import Sequence
-from typing import Any
-
-import jax
-
-
-def thaw(arrays: Sequence[jax.Array]) -> list[Any]:
-    """A ref for each array."""
-    return [jax.new_ref(array) for array in jax.lax.optimization_barrier(tuple(arrays))]
-
-
-def freeze(refs: Sequence[Any]) -> list[jax.Array]:
-    """The refs' last values."""
-    arrays: list[jax.Array] = jax.lax.optimization_barrier([jax.freeze(ref) for ref in refs])
-    return arrays
+thaw, freeze = to_refs, from_refs

@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
-from pallas_kernels import triton_launch
+from pallas_kernels.common import triton_launch
 
 POINTER_TYPES = {
     "bfloat16": "*bf16",

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
 from pallas_kernels.backends import Backend, Choice, choose, hopper_obstacle
+from pallas_kernels.common.triton_launch import triton_obstacle
 from pallas_kernels.inhibition import xla
-from pallas_kernels.triton_launch import triton_obstacle
 
 MAX_KERNEL_WIDTH = 4096  # The kernels hold a whole group in registers.
 

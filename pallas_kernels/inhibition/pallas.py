@@ -13,6 +13,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common import mosaic
+
 WARPS, LANES = 4, 32
 SCORES_PER_BLOCK = 2048
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
@@ -59,13 +61,12 @@ def _whole_blocks(scores: jax.Array, k: int, block: int, blocks: int, interpret:
         plgpu.copy_smem_to_gmem(staged_ref, winners_ref.at[lax.axis_index("block")])
         plgpu.wait_smem_to_gmem(0)
 
-    winners: jax.Array = plgpu.kernel(
+    winners: jax.Array = mosaic.kernel(
         body,
-        out_type=jax.ShapeDtypeStruct((blocks, k * block), jnp.int32),
+        write=((blocks, k * block), jnp.int32),
         scratch_types=[plgpu.SMEM((k * block,), jnp.int32)],
-        grid=(blocks,),
-        grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        grid={"block": blocks},
+        params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     )(scores)
     return winners.reshape(blocks, k, block).swapaxes(1, 2).reshape(-1, k)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from pallas_kernels import triton_launch
+from pallas_kernels.common import triton_launch
 
 SCORES_PER_BLOCK = 2048
 LOWEST = tl.constexpr(-(2**31))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ..reshaping import reshape
+from ..common.reshaping import reshape
 from .terms import EXACT, Terms
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..reshaping import reshape
+from ..common.reshaping import reshape
 from . import chunks
 from .operands import NORM_EPSILON, ScanLayout, ScanWeights
 from .terms import Terms

@@ -9,7 +9,7 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..reshaping import reshape
+from ..common.reshaping import reshape
 from .operands import ScanLayout, ScanState
 from .terms import KEY, Terms, head_vectors, rotate, wrap
 

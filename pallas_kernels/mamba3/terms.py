@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..reshaping import fence, reshape
+from ..common.reshaping import fence, reshape
 from .operands import MIN_DECAY_RATE, NORM_EPSILON, ScanLayout, ScanWeights
 
 KEY, QUERY = range(2)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .. import backends
-from ..reshaping import reshape
+from ..common.reshaping import reshape
 from . import chunks
 from .gate import gate
 from .operands import ScanLayout, ScanWeights

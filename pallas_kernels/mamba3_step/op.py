@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from ..backends import Backend, Choice, choose
+from ..common.triton_launch import triton_obstacle
 from ..mamba3.operands import ScanLayout, ScanState, ScanWeights, check_operands, check_types
-from ..triton_launch import triton_obstacle
 from . import pallas, xla
 
 KERNEL_DTYPES = ("bfloat16", "float16", "float32")
@@ -88,7 +88,7 @@ def mamba3_step(
         return kernel(projection, weights, layout, state, starts)
 
     # A kernel that updates in place can be neither mapped nor differentiated.
-    operands, starts = jax.tree.map(jnp.copy, ((projection, weights, state), starts))  # The map refuses NumPy arrays.
+    operands, starts = jax.tree.map(jnp.copy, ((projection, weights, state), starts))  # `vmap` refuses NumPy arrays.
     results = jax.custom_batching.sequential_vmap(launch)(*jax.lax.stop_gradient(operands), starts)
     return _with_xla_derivative(layout, results, operands, starts)
 

@@ -17,11 +17,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float
 
 from .. import backends
-from ..in_place import freeze, thaw
+from ..common import mosaic
+from ..common.in_place import from_refs, to_refs
+from ..common.mosaic import Ref
 from ..mamba3.operands import NORM_EPSILON, ScanLayout, ScanState, ScanWeights
 from .scalars import coefficients
-
-type Ref = Any
 
 HEAD, STATES, ANGLES = 64, (64, 96, 128), (32, 64)
 CHANNELS = LANES = 32
@@ -59,7 +59,7 @@ def step(
     starts: Bool[Array, " rows"],
 ) -> tuple[Float[Array, "rows inner"], ScanState]:
     rows, heads = len(projection), layout.heads
-    refs = thaw(state)
+    refs = to_refs(state)
 
     def mamba3_step(projection: Ref, weights: ScanWeights, starts: Ref, y: Ref, **smem: Ref) -> None:
         row, head = lax.div(lax.axis_index("unit"), heads), lax.rem(lax.axis_index("unit"), heads)
@@ -67,20 +67,17 @@ def step(
         y = y.at[row, pl.ds(head * HEAD, HEAD)]
         _advance(projection.at[row], weights, own, starts[row] != 0, y, head, layout, **smem)
 
-    y = plgpu.kernel(
+    y = mosaic.kernel(
         mamba3_step,
-        out_type=jax.ShapeDtypeStruct((rows, heads * HEAD), projection.dtype),
+        write=((rows, heads * HEAD), projection.dtype),
         scratch_types={
             "vectors": plgpu.SMEM((3, layout.rank, layout.state_size), jnp.float32),
             "values": plgpu.SMEM((3, layout.rank, HEAD), jnp.float32),
         },
-        grid=(rows * heads,),
-        grid_names=("unit",),
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
-        ),
+        grid={"unit": rows * heads},
+        params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True),
     )(projection, weights, starts.astype(jnp.int32))
-    return y, ScanState(*freeze(refs))
+    return y, ScanState(*from_refs(refs))
 
 
 def _advance(

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Bool, Float
 
-from .. import triton_launch
+from ..common import triton_launch
 from ..mamba3 import operands
 from ..mamba3.operands import ScanLayout, ScanState, ScanWeights
 

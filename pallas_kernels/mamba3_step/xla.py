@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from ..common.reshaping import reshape
 from ..mamba3.operands import NORM_EPSILON, ScanLayout, ScanState, ScanWeights
 from ..mamba3.terms import head_vectors, rotate
-from ..reshaping import reshape
 from .scalars import coefficients
 
 

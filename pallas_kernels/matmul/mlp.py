@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Backend
-from pallas_kernels.mamba3.pallas import tiles
-from pallas_kernels.mamba3.pallas.tiles import Ref, bf16
+from pallas_kernels.common import mosaic, patches
+from pallas_kernels.common.mosaic import Ref, bf16
 from pallas_kernels.matmul.pipeline import COLUMNS, PIECE, Block, Shape, piece, precision
 from pallas_kernels.rowwise import swiglu
 
@@ -70,14 +70,14 @@ def _up_and_gate(x: Float[Array, "tokens width"], up: Float[Array, "width 2*hidd
                 value, gate = (piece(product, first + index).astype(bf16) for first in (0, HALF // PIECE))
                 block.store(projected, column, value)
                 block.store(projected, hidden + column, gate)
-                block.store(gated, column, tiles.widen(value) * tiles.silu(tiles.widen(gate)))
+                block.store(gated, column, patches.widen(value) * mosaic.silu(patches.widen(gate)))
 
         block.multiply(x, up, finish)
 
-    out_type = tuple(jax.ShapeDtypeStruct((tokens, columns), bf16) for columns in (2 * hidden, hidden))
-    paired = up.reshape(width, 2, -1, HALF).transpose(2, 1, 3, 0).reshape(-1, width)  # A tile has its own gates.
-    results: tuple[Array, Array] = shape.kernel(up_swiglu, out_type)(x, paired)
-    return results
+    write = [((tokens, columns), bf16) for columns in (2 * hidden, hidden)]
+    paired = up.reshape(width, 2, -1, HALF).transpose(2, 1, 3, 0).reshape(-1, width)  # Values beside their gates.
+    projected, gated = shape.kernel(up_swiglu, write)(x, paired)
+    return projected, gated
 
 
 def _gate_gradient(
@@ -92,7 +92,7 @@ def _gate_gradient(
 
         def finish(_: None, tile: Array, product: Array, take: Any) -> None:
             for index in range(COLUMNS // PIECE):
-                column, (value, gate) = tile * COLUMNS + index * PIECE, map(tiles.widen, take(index))
+                column, (value, gate) = tile * COLUMNS + index * PIECE, map(patches.widen, take(index))
                 sigmoid = 0.5 + 0.5 * jnp.tanh(0.5 * gate)
                 passed = piece(product, index) * sigmoid
                 block.store(d_projected, column, passed * gate)
@@ -100,7 +100,5 @@ def _gate_gradient(
 
         block.multiply(d_y, down, finish)
 
-    result: Array = shape.kernel(down_swiglu_gradient, jax.ShapeDtypeStruct(projected.shape, bf16))(
-        d_y, down, projected
-    )
+    result: Array = shape.kernel(down_swiglu_gradient, (projected.shape, bf16))(d_y, down, projected)
     return result

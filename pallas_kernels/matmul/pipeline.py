@@ -1,8 +1,7 @@
 """A matmul whose tiles are finished in registers, so that what follows it needs no pass over memory.
 
 A block takes 128 rows through a run of tiles of 256 columns. One warpgroup fills a ring of stages in shared memory, and
-two multiply, 64 rows each. On an H200, clusters that share the right factor gain under 2%, and staggering the two
-warpgroups gains nothing.
+two multiply, 64 rows each. It uses no clusters, which gain under 2% on an H200.
 """
 
 import functools
@@ -16,8 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels import backends
-from pallas_kernels.mamba3.pallas import tiles
-from pallas_kernels.mamba3.pallas.tiles import Ref
+from pallas_kernels.common import mosaic
+from pallas_kernels.common.mosaic import Ref
 
 PIECE = 64  # A warpgroup's rows, a stage's depth, and the columns that are stored at once.
 WORKERS, ROWS, COLUMNS, STAGES = 2, 128, 256, 4
@@ -54,23 +53,21 @@ class Shape(NamedTuple):
     def runs(self) -> int:
         return self.columns // COLUMNS // self.tiles_per_run
 
-    def kernel(self, body: Callable[..., None], out_type: Any) -> Any:
+    def kernel(self, body: Callable[..., None], write: Any) -> Any:
         """A kernel whose body gets its operands, its results, and as keywords the shared memory of a `Block`."""
-        return plgpu.kernel(
+        return mosaic.kernel(
             body,
-            out_type=out_type,
+            write,
             scratch_types={
-                "left_s": tiles.operand_buffer(STAGES, ROWS, PIECE),
-                "right_s": tiles.operand_buffer(STAGES, COLUMNS, PIECE),
-                "out_s": tiles.operand_buffer(WORKERS, 2, PIECE, PIECE),
+                "left_s": mosaic.operand_buffer(STAGES, ROWS, PIECE),
+                "right_s": mosaic.operand_buffer(STAGES, COLUMNS, PIECE),
+                "out_s": mosaic.operand_buffer(WORKERS, 2, PIECE, PIECE),
                 "loaded": plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
                 "released": plgpu.Barrier(num_arrivals=WORKERS, num_barriers=STAGES),
             },
-            grid=(self.runs * (self.rows // ROWS),),
-            grid_names=("block",),
+            grid={"block": self.runs * (self.rows // ROWS)},
             num_threads=WORKERS + 1,
             thread_name="worker",
-            compiler_params=tiles.COMPILER_PARAMS,
         )
 
 
@@ -150,7 +147,7 @@ class Block:
         @pl.loop(0, self._depth)
         def _(step: Array) -> None:
             slot, inner = vacant(step), pl.ds(step * PIECE, PIECE)
-            tiles.fetch(
+            mosaic.fetch(
                 smem["loaded"].at[slot],
                 (left.at[rows, inner], smem["left_s"].at[slot]),
                 (right.at[pl.ds(first, COLUMNS), inner], smem["right_s"].at[slot]),
@@ -164,7 +161,7 @@ class Block:
         def fetch_beside(index: Array) -> None:
             slot = vacant(self._depth + index)
             halves = (smem["right_s"].at[slot, pl.ds(start, ROWS)] for start in (0, ROWS))
-            tiles.fetch(smem["loaded"].at[slot], *zip(beside(index), halves, strict=True))
+            mosaic.fetch(smem["loaded"].at[slot], *zip(beside(index), halves, strict=True))
 
         if self._beside:
             pl.loop(0, COLUMNS // PIECE)(fetch_beside)
@@ -178,7 +175,7 @@ class Block:
                 slot = self._slot(done, step)
                 plgpu.barrier_wait(smem["loaded"].at[slot])
                 own = smem["left_s"].at[slot, pl.ds(self._worker * PIECE, PIECE)]
-                plgpu.wgmma(total, own, tiles.transposed(smem["right_s"].at[slot]))
+                plgpu.wgmma(total, own, mosaic.transposed(smem["right_s"].at[slot]))
                 plgpu.wgmma_wait(1)
                 pl.when(step > 0)(lambda: self._release(done, step - 1))
 
@@ -192,7 +189,7 @@ class Block:
         slot = self._slot(done, self._depth + index)
         plgpu.barrier_wait(self._smem["loaded"].at[slot])
         stage = self._smem["right_s"].at[slot]
-        parts = [tiles.load(stage.at[pl.ds(start + self._worker * PIECE, PIECE)]) for start in (0, ROWS)]
+        parts = [mosaic.load(stage.at[pl.ds(start + self._worker * PIECE, PIECE)]) for start in (0, ROWS)]
         plgpu.commit_smem()
         self._release(done, self._depth + index)
         return parts

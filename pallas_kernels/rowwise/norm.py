@@ -12,8 +12,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Backend
+from pallas_kernels.common import mosaic
+from pallas_kernels.common.mosaic import Ref
 from pallas_kernels.rowwise import tiles
-from pallas_kernels.rowwise.tiles import COLUMNS, WARPS, Ref
+from pallas_kernels.rowwise.tiles import COLUMNS, WARPS
 
 EPSILON = 1e-5
 ROWS = 32  # A block sums the scale's gradient over these, in registers.
@@ -71,8 +73,8 @@ def _forward(x: Array, scale: Array, keep_output: bool) -> tuple[tuple[Array, Ar
         plgpu.copy_smem_to_gmem(factors_s, factors.at[pl.ds(lax.axis_index("block") * ROWS, ROWS)])
         plgpu.wait_smem_to_gmem(0)
 
-    out_type = jax.ShapeDtypeStruct(flat.shape, x.dtype), jax.ShapeDtypeStruct((len(flat),), jnp.float32)
-    normed, factors = _by_rows(branch_norm, out_type, plgpu.SMEM((ROWS,), jnp.float32))(scale, flat)
+    write = [(flat.shape, x.dtype), ((len(flat),), jnp.float32)]
+    normed, factors = _by_rows(branch_norm, write, plgpu.SMEM((ROWS,), jnp.float32))(scale, flat)
     return (x, normed.reshape(x.shape)), (scale, factors, normed if keep_output else flat)
 
 
@@ -97,26 +99,16 @@ def _backward(keep_output: bool, saved: tuple[Array, ...], cotangents: tuple[Arr
         zeros = plgpu.layout_cast(jnp.zeros(scales.shape, jnp.float32), tiles.LAYOUT)
         d_scale[lax.axis_index("block")] = lax.fori_loop(0, ROWS // WARPS, step, zeros).sum(axis=0)
 
-    out_type = (
-        jax.ShapeDtypeStruct((rows, width), saved[-1].dtype),
-        jax.ShapeDtypeStruct((rows // ROWS, width), jnp.float32),
-    )
-    d_x, d_scale = _by_rows(branch_norm_gradients, out_type)(*saved, *(d.reshape(rows, width) for d in cotangents))
+    write = [((rows, width), saved[-1].dtype), ((rows // ROWS, width), jnp.float32)]
+    d_x, d_scale = _by_rows(branch_norm_gradients, write)(*saved, *(d.reshape(rows, width) for d in cotangents))
     return d_x.reshape(cotangents[0].shape), d_scale.sum(axis=0)
 
 
 _pallas.defvjp(_forward, _backward)
 
 
-def _by_rows(body: Callable[..., None], out_type: tuple[jax.ShapeDtypeStruct, ...], *scratch: Any) -> Any:
-    return plgpu.kernel(
-        body,
-        out_type=out_type,
-        scratch_types=scratch,
-        grid=(out_type[0].shape[0] // ROWS,),
-        grid_names=("block",),
-        compiler_params=tiles.COMPILER_PARAMS,
-    )
+def _by_rows(body: Callable[..., None], write: list[Any], *scratch: Any) -> Any:
+    return mosaic.kernel(body, write, {"block": write[0][0][0] // ROWS}, tiles.COMPILER_PARAMS, scratch_types=scratch)
 
 
 def _own_rows(done: Array) -> Any:

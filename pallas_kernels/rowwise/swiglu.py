@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Backend
+from pallas_kernels.common import mosaic
+from pallas_kernels.common.mosaic import Ref
 from pallas_kernels.rowwise import tiles
-from pallas_kernels.rowwise.tiles import COLUMNS, Ref
+from pallas_kernels.rowwise.tiles import COLUMNS
 
 ROWS = 16
 
@@ -61,11 +62,6 @@ def _by_tiles(name: str, function: Callable[..., list[Array]], results: int, *ar
             part[...] = value.astype(part.dtype)
 
     body.__name__ = name
-    joined: Array = plgpu.kernel(
-        body,
-        out_type=jax.ShapeDtypeStruct((rows, results * hidden), arrays[0].dtype),
-        grid=(rows // ROWS * hidden // COLUMNS,),
-        grid_names=("tile",),
-        compiler_params=tiles.COMPILER_PARAMS,
-    )(*arrays)
+    write, grid = ((rows, results * hidden), arrays[0].dtype), {"tile": rows // ROWS * hidden // COLUMNS}
+    joined: Array = mosaic.kernel(body, write, grid, tiles.COMPILER_PARAMS)(*arrays)
     return joined

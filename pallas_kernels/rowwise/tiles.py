@@ -1,14 +1,11 @@
 """What the kernels share. A warp takes whole rows of a tile, and each of its threads moves four values at a time."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import backends
-
-type Ref = Any
+from pallas_kernels.common.mosaic import Ref
 
 WARPS, COLUMNS = 4, 256
 LAYOUT = plgpu.Layout.TILED(plgpu.Tiling(((WARPS, 32 * 4), (4,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)

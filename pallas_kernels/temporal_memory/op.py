@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Integer
 
 from pallas_kernels.backends import Backend, Choice, choose
+from pallas_kernels.common.triton_launch import triton_obstacle
 from pallas_kernels.temporal_memory import xla
 from pallas_kernels.temporal_memory.regions import Activity, Regions, Rule
-from pallas_kernels.triton_launch import triton_obstacle
 
 
 def choose_backend(*, groups: int, cells: int, backend: Backend = "auto") -> Choice:

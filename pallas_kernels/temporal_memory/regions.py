@@ -73,7 +73,7 @@ class Activity(NamedTuple):
 
     @property
     def anomaly(self) -> Float[Array, "rows length"]:
-        """The share of the active columns that were not predicted."""
+        """The fraction of the active columns that were not predicted."""
         return self.bursting.mean(-1, dtype=jnp.float32)
 
 

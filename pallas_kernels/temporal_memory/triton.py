@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from pallas_kernels import triton_launch
+from pallas_kernels.common import triton_launch
 from pallas_kernels.temporal_memory import regions as layout
 from pallas_kernels.temporal_memory.regions import Activity, Regions, Rule
 
@@ -176,7 +176,7 @@ def _kernel(
         reuse = best >> 8 & 0xFF >= MATCHING
         rank = tl.where(reuse, tl.where(score == best, stamp, -1), -tl.where(used, stamp, 0))
         leads = rank == _spread(tl.max(_per_group(rank, GROUPS), 1), CELLS)
-        # The lowest leading cell, with `reuse` riding along in the last bit.
+        # The lowest leading cell, with `reuse` packed into the last bit.
         chosen = tl.min(_per_group(tl.where(leads, 2 * here + reuse.to(tl.int32), 2**31 - 1), GROUPS), 1)
         winner = here == _spread(chosen >> 1, CELLS)
         bursting = best >> 16 == 0

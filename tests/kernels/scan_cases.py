@@ -13,8 +13,8 @@ import simulated_hopper
 
 from hydra_jax.compilation import REPEATABLE
 from pallas_kernels import backends
+from pallas_kernels.common.reshaping import reshape
 from pallas_kernels.mamba3 import ScanLayout, ScanState, ScanWeights, mamba3_reference, mamba3_scan
-from pallas_kernels.reshaping import reshape
 
 # Mean and spread of the raw dt and of the raw A.
 REGIMES = {

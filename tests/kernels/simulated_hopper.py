@@ -10,7 +10,7 @@ from jax._src import callback, effects
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import backends
-from pallas_kernels.mamba3.pallas import tiles
+from pallas_kernels.common import mosaic, patches
 
 
 def pretend_hopper():
@@ -30,7 +30,7 @@ def _multiply(*sums, meanwhile=lambda: None):
 
 
 def _per_warp(ref):
-    return jnp.repeat(ref[...], tiles.CHUNK // ref.shape[0], axis=0)
+    return jnp.repeat(ref[...], mosaic.ROWS // ref.shape[0], axis=0)
 
 
 @contextlib.contextmanager
@@ -39,9 +39,9 @@ def interpreted():
     rematerialisable = {*effects.remat_allowed_effects._effect_types, callback.OrderedIOEffect}
     with (
         backends.assuming("an interpreted H200", (9, 0)),  # Its own name keeps these traces apart from the real ones.
-        mock.patch.object(tiles, "multiply", _multiply),
-        mock.patch.object(tiles, "widen", lambda tile: tile.astype(jnp.float32)),  # Inline PTX.
-        mock.patch.object(tiles, "per_warp", _per_warp),  # The interpreter has no warps.
+        mock.patch.object(mosaic, "multiply", _multiply),
+        mock.patch.object(patches, "widen", lambda tile: tile.astype(jnp.float32)),  # Inline PTX.
+        mock.patch.object(patches, "per_warp", _per_warp),  # The interpreter has no warps.
         # The interpreter's callbacks are an effect, which `remat` would refuse to repeat.
         mock.patch.object(effects.remat_allowed_effects, "_effect_types", rematerialisable),
         jax.default_device(jax.devices("cpu")[0]),

@@ -67,7 +67,7 @@ def head(backend):
     """A loop over chunks, as in the loss."""
 
     def run(features, weights, targets):
-        return jax.lax.map(lambda x: matmul.head_odds(x[0], weights, x[1], backend=backend), (features, targets))
+        return jax.lax.map(lambda x: matmul.head_exp_logits(x[0], weights, x[1], backend=backend), (features, targets))
 
     return jax.jit(run)
 
@@ -76,7 +76,7 @@ def head(backend):
 def test_the_head_gives_the_softmax_however_far_a_target_is_from_the_peak(backend, context, shape):
     features, weights, targets = head_operands(*shape)
     with context():
-        odds, chosen, total = jax.device_get(head(backend)(features, weights, targets))
+        exp_logits, chosen, total = jax.device_get(head(backend)(features, weights, targets))
     scores = np.float32(features) @ np.float32(weights).T
     if backend == "xla":
         scores = np.float32(scores.astype(jnp.bfloat16))
@@ -85,7 +85,7 @@ def test_the_head_gives_the_softmax_however_far_a_target_is_from_the_peak(backen
     losses = -np.take_along_axis(scores, targets[..., None], -1)[..., 0]
     assert losses[:, -7].min() > 50
     np.testing.assert_allclose(np.log(total) - chosen, losses, rtol=1e-4)
-    assert worst_row(odds / total[..., None], np.exp(scores)) < 1e-2
+    assert worst_row(exp_logits / total[..., None], np.exp(scores)) < 1e-2
 
 
 def test_a_broken_token_shows_in_its_own_loss(monkeypatch):
@@ -93,7 +93,7 @@ def test_a_broken_token_shows_in_its_own_loss(monkeypatch):
     features, weights, targets = normal(128, 64), normal(512, 64, std=0.1), np.zeros(128, int)
     features[3, 0], features[4, 0], targets[5] = np.nan, np.inf, 512
     with on_cpu("pallas"):
-        _, chosen, total = jax.device_get(jax.jit(matmul.head_odds)(features, weights, targets))
+        _, chosen, total = jax.device_get(jax.jit(matmul.head_exp_logits)(features, weights, targets))
     losses, scores = np.log(total) - chosen, np.float32(features[6:]) @ np.float32(weights).T
     assert np.flatnonzero(~np.isfinite(losses)).tolist() == [3, 4, 5]
     np.testing.assert_allclose(losses[6:], np.log(np.exp(scores).sum(axis=1)) - scores[:, 0], rtol=1e-4)
@@ -122,8 +122,8 @@ def test_a_wrong_operand_is_named():
     with pretend_hopper(), pytest.raises(backends.UnsupportedError, match=r"gated MLP needs .* not \(100, 256, 64\)"):
         mlp("pallas").trace(*mlp_operands(100, 64, 256))
     with pretend_hopper(), pytest.raises(backends.UnsupportedError, match="output head needs bfloat16, not float32"):
-        matmul.head_odds(normal(256, 64), np.float32(normal(256, 64)), np.zeros(256, int), backend="pallas")
+        matmul.head_exp_logits(normal(256, 64), np.float32(normal(256, 64)), np.zeros(256, int), backend="pallas")
     with pytest.raises(ValueError, match=r"x, up and down must be .* not \(4, 8\), \(8, 16\) and \(16, 8\)"):
         matmul.gated_mlp(normal(4, 8), normal(8, 16), normal(16, 8))
     with pytest.raises(ValueError, match="features, head and targets must be"):
-        matmul.head_odds(normal(4, 8), normal(16, 8), np.zeros(5, int))
+        matmul.head_exp_logits(normal(4, 8), normal(16, 8), np.zeros(5, int))

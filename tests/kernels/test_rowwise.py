@@ -32,14 +32,14 @@ def branch_norm(x, scale):
     return x, scale * x / jnp.sqrt(jnp.mean(x**2, axis=-1, keepdims=True) + 1e-5)
 
 
-def softmax_odds(scores):
-    odds = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
-    return odds, scores.max(axis=-1), odds.sum(axis=-1)
+def softmax_exp_logits(scores):
+    exp_logits = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
+    return exp_logits, scores.max(axis=-1), exp_logits.sum(axis=-1)
 
 
 def program(formula, backend=None):
     function = formula if backend is None else functools.partial(getattr(rowwise, formula.__name__), backend=backend)
-    return jax.jit(function if formula is softmax_odds else functools.partial(with_gradients, function))
+    return jax.jit(function if formula is softmax_exp_logits else functools.partial(with_gradients, function))
 
 
 def inputs(formula, shape):
@@ -63,9 +63,9 @@ def check(formula, shape, backend, context=contextlib.nullcontext):
         assert worst_row(ours, right) < (1e-2 if ours.dtype == jnp.bfloat16 else 1e-4)
 
 
-SMALL = [(swiglu, (2, 16, 1024)), (branch_norm, (2, 64, 256)), (softmax_odds, (3, 16_384))]
-LARGE = [(swiglu, (4, 2048, 3072)), (branch_norm, (8, 2048, 768)), (softmax_odds, (500, 65_536))]
-WIDEST = [(branch_norm, (2, 64, 1024)), (softmax_odds, (4, 114_688))]
+SMALL = [(swiglu, (2, 16, 1024)), (branch_norm, (2, 64, 256)), (softmax_exp_logits, (3, 16_384))]
+LARGE = [(swiglu, (4, 2048, 3072)), (branch_norm, (8, 2048, 768)), (softmax_exp_logits, (500, 65_536))]
+WIDEST = [(branch_norm, (2, 64, 1024)), (softmax_exp_logits, (4, 114_688))]
 
 
 @pytest.mark.parametrize(("formula", "shape"), SMALL)
@@ -109,7 +109,7 @@ def test_auto_lowers_the_kernels(formula, shape):
     [
         (swiglu, (15, 512), "rows in multiples of 16"),
         (branch_norm, (64, 2048), "up to 1024"),
-        (softmax_odds, (2, 50_257), "columns in multiples of 8192"),
+        (softmax_exp_logits, (2, 50_257), "columns in multiples of 8192"),
     ],
 )
 def test_a_named_kernel_refuses_other_shapes(formula, shape, message):
@@ -122,13 +122,13 @@ def test_a_broken_logit_shows_in_its_own_row(backend):
     scores = np.zeros((3, 8192), jnp.bfloat16)
     scores[:, 77] = np.nan, np.inf, -np.inf
     with on_cpu(backend):
-        total = np.asarray(program(softmax_odds, backend)(scores)[2])
+        total = np.asarray(program(softmax_exp_logits, backend)(scores)[2])
     np.testing.assert_array_equal(total, [np.nan, np.nan, 8191])
 
 
 def test_a_wrong_operand_is_named():
     with pytest.raises(ValueError, match=r"scores must be \[tokens, vocab\]"):
-        rowwise.softmax_odds(jnp.ones((2, 2, 8)))
+        rowwise.softmax_exp_logits(jnp.ones((2, 2, 8)))
     with pytest.raises(ValueError, match=r"scale must have shape \(8,\)"):
         rowwise.branch_norm(jnp.ones((2, 8)), jnp.ones(1))
     with pytest.raises(ValueError, match="swiglu takes an array of rows"):
@@ -150,7 +150,7 @@ def test_a_model_keeps_its_gradients_and_xla_still_means_xla():
     with on_cpu("pallas"):
         ours, plain = (str(gradient.trace(weights, backend).jaxpr) for backend in ("auto", "xla"))
         results = jax.device_get([gradient(weights, backend) for backend in ("auto", "xla")])
-    for kernel in ("swiglu_gradient", "branch_norm_gradients", "softmax_odds"):
+    for kernel in ("swiglu_gradient", "branch_norm_gradients", "softmax_exp_logits"):
         assert kernel in ours
         assert kernel not in plain
     errors = jax.tree.map(lambda a, b: np.linalg.norm(a - b) / np.linalg.norm(b), *results)

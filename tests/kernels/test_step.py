@@ -117,7 +117,7 @@ def test_pallas_lowers_to_one_kernel_that_updates_the_state_in_place(layout):
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     before, call, after = re.split("(.*custom_call @mosaic_gpu.*)", text)
     assert call.count("output_operand_alias<") == len(ScanState._fields)
-    # Without a barrier on each side, XLA can lose the update: see `pallas_kernels.in_place`.
+    # Without a barrier on each side, XLA can lose the update: see `common.in_place`.
     assert "optimization_barrier" in before.rpartition("func.func")[2]
     assert "optimization_barrier" in after.partition("func.func")[0]
 

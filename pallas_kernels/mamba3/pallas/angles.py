@@ -7,17 +7,18 @@ radians, at most 1e-3 off.
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from ...common import mosaic
+from ...common.mosaic import Ref, Sum, f16, f32
+from ..tables import CHUNK, DT, Tables
 from ..terms import wrap
 from . import tiles
-from .operands import Tables
-from .tiles import ANGLES, CHUNK, Ref, Sum, f16, f32
+from .tiles import ANGLES
 
 STAGES = 4
 
@@ -32,7 +33,7 @@ def running_angles(
         row, head = lax.axis_index("row"), lax.axis_index("head")
 
         def fetch(chunk: Array | int, slot: Array | int) -> None:
-            tiles.fetch(
+            mosaic.fetch(
                 smem["loaded"].at[slot],
                 (speed.at[row, chunk], smem["speed_s"].at[slot]),
                 (scalars.at[row, chunk, head], smem["scalars_s"].at[slot]),
@@ -43,46 +44,41 @@ def running_angles(
             slot = lax.rem(chunk, STAGES)
             plgpu.barrier_wait(smem["loaded"].at[slot])
             scalars_s, bounds_s = smem["scalars_s"].at[slot], smem["bounds_s"].at[slot]
-            steps = wrap(tiles.load(smem["speed_s"].at[slot]) * tiles.per_row(scalars_s.at[tiles.DT], ANGLES))
+            steps = wrap(mosaic.load(smem["speed_s"].at[slot]) * mosaic.per_row(scalars_s.at[DT], ANGLES))
             smem["steps_s"][...] = jnp.concatenate(tiles.split_precision(steps, f16), axis=1)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.commit_smem()
             before = tiles.mask_matrix(tiles.load_mask(bounds_s, tiles.EARLIER), f16)
-            continues = tiles.per_row(bounds_s.at[tiles.CONTINUES], ANGLES) != 0
-            partial, _ = tiles.multiply(Sum([(before, smem["steps_s"])]))
+            continues = mosaic.per_row(bounds_s.at[tiles.CONTINUES], ANGLES) != 0
+            partial, _ = mosaic.multiply(Sum([(before, smem["steps_s"])]))
             turns = wrap(jnp.add(*tiles.halves(partial)) + steps + jnp.where(continues, start, 0.0))
             smem["turns_s"][:, :ANGLES] = turns
             smem["angles_s"][...] = (turns * math.tau).astype(f16)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(smem["angles_s"], angles.at[row, chunk, head])
             pl.when(chunk + STAGES < chunks)(lambda: fetch(chunk + STAGES, slot))
-            return tiles.per_column(smem["turns_s"].at[CHUNK - 1, :ANGLES])
+            return mosaic.per_column(smem["turns_s"].at[CHUNK - 1, :ANGLES])
 
         for slot in range(min(STAGES, chunks)):
             fetch(slot, slot)
-        lax.fori_loop(0, chunks, step, tiles.zeros(CHUNK, ANGLES))
+        lax.fori_loop(0, chunks, step, mosaic.zeros(CHUNK, ANGLES))
         last[row, head] = plgpu.load(
-            smem["turns_s"].at[CHUNK - 1, :ANGLES], layout=tiles.TILE.reduce(0), optimized=False
+            smem["turns_s"].at[CHUNK - 1, :ANGLES], layout=mosaic.TILE.reduce(0), optimized=False
         )
         plgpu.wait_smem_to_gmem(0)
 
-    angles, last = plgpu.kernel(
+    angles, last = mosaic.kernel(
         mamba3_angles,
-        out_type=(
-            jax.ShapeDtypeStruct((rows, chunks, heads, CHUNK, ANGLES), f16),
-            jax.ShapeDtypeStruct((rows, heads, ANGLES), f32),
-        ),
+        write=[((rows, chunks, heads, CHUNK, ANGLES), f16), ((rows, heads, ANGLES), f32)],
         scratch_types={
-            "speed_s": tiles.operand_buffer(STAGES, CHUNK, ANGLES, dtype=f32),
-            "steps_s": tiles.operand_buffer(CHUNK, 2 * ANGLES, dtype=f16),
+            "speed_s": mosaic.operand_buffer(STAGES, CHUNK, ANGLES, dtype=f32),
+            "steps_s": mosaic.operand_buffer(CHUNK, 2 * ANGLES, dtype=f16),
             "turns_s": plgpu.SMEM((CHUNK, ANGLES + 8), f32),  # Padded, to spread a column over the banks.
             "angles_s": tiles.angle_buffer(),
             "scalars_s": plgpu.SMEM((STAGES, *tables.scalars.shape[3:]), f32),
             "bounds_s": plgpu.SMEM((STAGES, len(tiles.BOUNDS), CHUNK), jnp.int32),
             "loaded": plgpu.Barrier(num_arrivals=3, num_barriers=STAGES),
         },
-        grid=(rows, heads),
-        grid_names=("row", "head"),
-        compiler_params=tiles.COMPILER_PARAMS,
+        grid={"row": rows, "head": heads},
     )(tables.speed, tables.scalars, bounds)
     return angles, last

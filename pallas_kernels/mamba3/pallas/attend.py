@@ -11,13 +11,14 @@ from ... import backends
 from .. import chunks
 from ..gate import by_rank, finish, is_plain, kernel_terms
 from ..operands import ScanLayout, ScanWeights
+from ..tables import CHUNK, Tables, make_tables
 from ..terms import Terms, rotate
 from .angles import running_angles
 from .backward_chunks import chunk_gradients, table_gradients
 from .backward_states import state_gradients
+from .bounds import angle_bounds, make_bounds
 from .forward import forward
-from .operands import Tables, angle_bounds, make_bounds, make_tables
-from .tiles import ANGLES, CHUNK, HEAD, STATE
+from .tiles import ANGLES, HEAD, STATE
 
 RANKS = (1, 2, 4)  # A rank has whole warps to itself.
 MAX_ROWS = 65_535  # CUDA's limit on the second axis of a grid.

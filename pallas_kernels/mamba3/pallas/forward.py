@@ -1,17 +1,18 @@
 """The forward kernel. One warpgroup walks one head of one row, with the state in its registers."""
 
-import jax
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from ...common import mosaic
+from ...common.mosaic import Ref, Sum, bf16, f32
 from ..gate import is_plain
 from ..operands import ScanLayout
+from ..tables import CHUNK, READ, SKIP, WRITE, Tables
 from ..terms import KEY, QUERY
 from . import tiles
-from .operands import Tables
-from .tiles import CHUNK, HEAD, STATE, Ref, Sum, bf16, f32
+from .tiles import HEAD, STATE
 
 
 def forward(
@@ -55,7 +56,7 @@ def forward(
 
         # A step moves its inputs to registers first, so one buffer each is enough to load the next step's meanwhile.
         def fetch(chunk: Array | int) -> None:
-            tiles.fetch(
+            mosaic.fetch(
                 smem["loaded"],
                 *tiles.window_copies(projection, row, chunk, heads + head, smem["raw_x"], rank),
                 (angles.at[row, chunk, head], smem["angles_s"]),
@@ -65,42 +66,42 @@ def forward(
             )
 
         def fetch_gate(chunk: Array | int) -> None:
-            tiles.fetch(smem["gate_loaded"], (tiles.window(projection, row, chunk, head), smem["raw_z"]))
+            mosaic.fetch(smem["gate_loaded"], (tiles.window(projection, row, chunk, head), smem["raw_z"]))
 
         def step(chunk: Array, state: Array) -> Array:
             scalars = smem["scalars_s"].at[chunk % 2]
             in_document = tiles.load_mask(bounds.at[row, chunk], tiles.EARLIER)
             state_s[...] = state.astype(bf16)
             plgpu.barrier_wait(smem["loaded"])
-            cos, sin = tiles.cos_sin(tiles.load(smem["angles_s"]))
+            cos, sin = tiles.cos_sin(mosaic.load(smem["angles_s"]))
             key_s[...] = tiles.head_vectors(smem["shared_key"], smem["bias_s"].at[KEY], cos, sin)
             query = tiles.head_vectors(smem["shared_query"], smem["bias_s"].at[QUERY], cos, sin)
-            x = tiles.load(smem["raw_x"])
+            x = mosaic.load(smem["raw_x"])
             x_s[...] = x = x if rank == 1 else x * tiles.per_rank(smem["mimo_x_s"])
-            written_s[...] = x * tiles.per_row(scalars.at[tiles.WRITE], HEAD, bf16)
+            written_s[...] = x * mosaic.per_row(scalars.at[WRITE], HEAD, bf16)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.commit_smem()
             pl.when(chunk + 1 < chunks)(lambda: fetch(chunk + 1))
             if keep_entering:
                 plgpu.copy_smem_to_gmem(state_s, entering.at[row, chunk, head])
 
-            state *= scalars[tiles.READ, CHUNK - 1]
-            scores, out, weights = tiles.multiply(
-                Sum([(query, tiles.transposed(key_s))]),
-                Sum([(query, tiles.transposed(state_s))]),
+            state *= scalars[READ, CHUNK - 1]
+            scores, out, weights = mosaic.multiply(
+                Sum([(query, mosaic.transposed(key_s))]),
+                Sum([(query, mosaic.transposed(state_s))]),
                 meanwhile=lambda: tiles.pair_weights(scalars, in_document),
             )
-            out *= tiles.per_row(scalars.at[tiles.READ], HEAD)
-            out += tiles.load_wide(x_s) * tiles.per_row(scalars.at[tiles.SKIP], HEAD)
+            out *= mosaic.per_row(scalars.at[READ], HEAD)
+            out += mosaic.load_wide(x_s) * mosaic.per_row(scalars.at[SKIP], HEAD)
             if gates:
                 plgpu.barrier_wait(smem["gate_loaded"])
             scores *= weights
             if rank > 1:
                 scores += tiles.cross_scores(scalars, QUERY, rank)
-            out, state, gated = tiles.multiply(
+            out, state, gated = mosaic.multiply(
                 Sum([(scores.astype(bf16), x_s)], out),
-                Sum([(tiles.transposed(written_s), key_s)], state),
-                meanwhile=lambda: tiles.silu(tiles.load_wide(smem["raw_z"])) if gates else None,
+                Sum([(mosaic.transposed(written_s), key_s)], state),
+                meanwhile=lambda: mosaic.silu(mosaic.load_wide(smem["raw_z"])) if gates else None,
             )
             smem["y_s"][...] = (out * gated if gates else out).astype(bf16)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -117,34 +118,32 @@ def forward(
         if rank > 1:
             smem["mimo_x_s"][...] = mimo_x[head].astype(bf16)
         plgpu.commit_smem()
-        state = tiles.zeros(HEAD, STATE) if initial is None else tiles.load_direct(initial.at[row, head])
+        state = mosaic.zeros(HEAD, STATE) if initial is None else mosaic.load_direct(initial.at[row, head])
         state = lax.fori_loop(0, chunks, step, state)
         if keep_final:
             final[row, head] = state
         plgpu.wait_smem_to_gmem(0)
 
-    y, final, entering = plgpu.kernel(
+    y, final, entering = mosaic.kernel(
         mamba3_forward,
-        out_type=(
-            jax.ShapeDtypeStruct((rows, projection.shape[1] if gates else chunks * CHUNK, heads * HEAD), bf16),
-            jax.ShapeDtypeStruct((rows, heads, HEAD, STATE), f32) if keep_final else None,
-            jax.ShapeDtypeStruct((rows, chunks, heads, HEAD, STATE), bf16) if keep_entering else None,
-        ),
+        write=[
+            ((rows, projection.shape[1] if gates else chunks * CHUNK, heads * HEAD), bf16),
+            ((rows, heads, HEAD, STATE), f32) if keep_final else None,
+            ((rows, chunks, heads, HEAD, STATE), bf16) if keep_entering else None,
+        ],
         # 112 KiB, so that two blocks share a multiprocessor.
         scratch_types={
-            **{name: tiles.operand_buffer(CHUNK, STATE) for name in ("shared_key", "shared_query", "key_s", "state_s")},
-            **{name: tiles.operand_buffer(CHUNK, HEAD) for name in ("x_s", "written_s")},
+            **dict.fromkeys(("shared_key", "shared_query", "key_s", "state_s"), mosaic.operand_buffer(CHUNK, STATE)),
+            **{name: mosaic.operand_buffer(CHUNK, HEAD) for name in ("x_s", "written_s")},
             **{name: tiles.window_buffer() for name in ("raw_x", "y_s")},
-            "raw_z": tiles.only_if(gates, tiles.window_buffer()),
+            "raw_z": tiles.window_buffer() if gates else None,
             "angles_s": tiles.angle_buffer(),
             "scalars_s": plgpu.SMEM((2, *tables.scalars.shape[3:]), f32),
             "bias_s": plgpu.SMEM(tables.biases.shape[1:], bf16),
-            "mimo_x_s": tiles.only_if(rank > 1, plgpu.SMEM((rank, HEAD), bf16)),
+            "mimo_x_s": plgpu.SMEM((rank, HEAD), bf16) if rank > 1 else None,
             "loaded": plgpu.Barrier(num_arrivals=4 + rank),
-            "gate_loaded": tiles.only_if(gates, plgpu.Barrier()),
+            "gate_loaded": plgpu.Barrier() if gates else None,
         },
-        grid=(rows, heads),
-        grid_names=("row", "head"),
-        compiler_params=tiles.COMPILER_PARAMS,
+        grid={"row": rows, "head": heads},
     )(projection, tables, bounds, angles, mimo_x, initial)
     return y, final, entering

@@ -1,6 +1,6 @@
 """The scan as training calls it, with the small fields' work in kernels too.
 
-XLA needs some forty launches for that work and its derivative, and these four kernels replace most of them. They
+Four kernels replace most of the forty launches that XLA needs for that work and its derivative. They
 cover SISO with one group, whole chunks and no states, and `attend.py` covers the rest.
 """
 
@@ -10,18 +10,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ...in_place import freeze, thaw
+from ...common.in_place import from_refs, to_refs
 from .. import chunks
 from ..gate import is_plain
 from ..operands import ScanLayout, ScanWeights
+from ..tables import CHUNK, Tables
 from ..terms import KEY, QUERY
 from .angles import running_angles
 from .backward_chunks import chunk_gradients
 from .backward_states import state_gradients
+from .bounds import make_bounds
 from .forward import forward
-from .operands import Tables, make_bounds
 from .scalars import make_scalars, scalar_gradients
-from .tiles import CHUNK
 from .vectors import make_vectors, vector_gradients
 
 HEADS = range(8, 65, 8)  # A tile has a column for each head, and columns come in eights.
@@ -73,7 +73,7 @@ def _backward(layout: ScanLayout, residuals: Residuals, d_y: Array) -> tuple[Arr
         projection, weights, bounds, overlap, tables, angles, entering = residuals
         assert entering is not None
         parked, _ = state_gradients(projection, tables, angles, d_y, None, layout, keep_initial=False, park=True)
-        (d_projection,) = thaw([parked])
+        (d_projection,) = to_refs([parked])
         sums = chunk_gradients(projection, tables, bounds, angles, None, entering, d_projection, d_y, layout)
         d_overlap, (d_dt_bias, d_skip) = scalar_gradients(
             d_projection, projection, weights, bounds, overlap, tables.scalars, sums.row_sums, sums.d_speed, layout
@@ -82,7 +82,7 @@ def _backward(layout: ScanLayout, residuals: Residuals, d_y: Array) -> tuple[Arr
             d_projection, projection, weights, tables.biases, tables.vectors, sums.d_shared, d_overlap, layout
         )
         d_biases += sums.d_bias.sum(axis=(0, 1))
-        return freeze([d_projection])[0], ScanWeights(
+        return from_refs([d_projection])[0], ScanWeights(
             dt_bias=d_dt_bias,
             D=d_skip,
             B_bias=d_biases[:, KEY],

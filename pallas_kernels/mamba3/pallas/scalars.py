@@ -1,24 +1,26 @@
 """The kernels that make the tables of per-token scalars and angle speeds, and their derivative.
 
-They do what `terms.make_terms`, `chunks.crossings` and `operands.make_tables` do in XLA. A block takes one chunk, and
+They do what `terms.make_terms`, `chunks.crossings` and `tables.make_tables` do in XLA. A block takes one chunk, and
 its tiles have a row for each token and a column for each head.
 """
 
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from ...common import mosaic, patches
+from ...common.mosaic import Ref, Sum, bf16, f32
 from ..operands import MIN_DECAY_RATE, ScanLayout, ScanWeights
+from ..tables import CHUNK, DT, ELAPSED, READ, SCALARS, SKIP, SOURCE, WRITE
 from ..terms import KEY, MIN_LOG2_DECAY, MIN_WEIGHT, QUERY
 from . import tiles
-from .backward_chunks import KEPT, PAIRS, SCALE, SKIP, STEP
-from .tiles import ANGLES, CHUNK, Ref, Sum, bf16, f32
+from .backward_chunks import D_SKIP, KEPT, PAIRS, SCALE, STEP
+from .tiles import ANGLES
 
 PARTS = 3  # Three bfloat16 numbers hold a float32.
 
@@ -32,26 +34,27 @@ class _Row(NamedTuple):
     layout: ScanLayout
 
     def field(self, name: str, chunk: Array) -> Array:
-        return tiles.load_direct(self.projection.at[pl.ds(chunk * CHUNK, CHUNK), self.layout.columns[name]]).astype(f32)
+        raw = self.projection.at[pl.ds(chunk * CHUNK, CHUNK), self.layout.columns[name]]
+        return mosaic.load_direct(raw).astype(f32)
 
     def bound(self, which: int, chunk: Array) -> Array:
-        return tiles.per_row(self.bounds.at[chunk, which], self.layout.heads)
+        return mosaic.per_row(self.bounds.at[chunk, which], self.layout.heads)
 
     def raw_dt(self, chunk: Array) -> Array:
-        return self.field("dt", chunk) + tiles.per_column(self.dt_bias)
+        return self.field("dt", chunk) + mosaic.per_column(self.dt_bias)
 
-    def shares(self, chunk: Array) -> tuple[Array, Array]:
-        """The trapezoid's shares of dt for a token itself and for the one before it in its document."""
+    def trapezoid(self, chunk: Array) -> tuple[Array, Array]:
+        """The trapezoid rule's weights for a token itself and for the one before it in its document."""
         raw = self.field("trap", chunk)
         follows = self.bound(tiles.EARLIER, chunk) | self.bound(tiles.EARLIER + 1, chunk)
         follows |= self.bound(tiles.CONTINUES, chunk)
         return lax.logistic(raw), jnp.where(follows != 0, lax.logistic(-raw), 0.0)
 
     def weight(self, chunk: Array, dt: Array, own: Array, before: Array, buffer: Ref) -> Array:
-        """How strongly each token is written, which takes in the next token's share."""
+        """How strongly each token is written, which includes the next token's second trapezoid term."""
         last = self.bounds.shape[0] - 1
         after = jnp.minimum(chunk + 1, last)
-        ahead = jnp.where(chunk < last, 1.0, 0.0) * _softplus(self.raw_dt(after)) * self.shares(after)[1]
+        ahead = jnp.where(chunk < last, 1.0, 0.0) * _softplus(self.raw_dt(after)) * self.trapezoid(after)[1]
         return dt * own + _rows_from(1, dt * before, ahead, buffer)
 
     def decay_rate(self, chunk: Array) -> tuple[Array, Array]:
@@ -80,39 +83,35 @@ def make_scalars(
     ) -> None:
         row, chunk = lax.axis_index("row"), lax.axis_index("chunk")
         tokens = _Row(projection.at[row], bounds.at[row], dt_bias, layout)
-        dt, (own, before) = _softplus(tokens.raw_dt(chunk)), tokens.shares(chunk)
+        dt, (own, before) = _softplus(tokens.raw_dt(chunk)), tokens.trapezoid(chunk)
         log_decay = jnp.maximum(-math.log2(math.e) * tokens.decay_rate(chunk)[0] * dt, MIN_LOG2_DECAY)
-        skip = dt * own * tiles.load_direct(overlap.at[row, chunk]) + tiles.per_column(direct)
+        skip = dt * own * mosaic.load_direct(overlap.at[row, chunk]) + mosaic.per_column(direct)
         speeds = jnp.tanh(tokens.field("angle", chunk)) / 2
         log_weight = jnp.log2(jnp.maximum(tokens.weight(chunk, dt, own, before, smem["rows_s"].at[0]), MIN_WEIGHT))
         _store_parts(log_decay, smem["parts_s"].at[0])
-        earlier, later, _ = tiles.multiply(
+        earlier, later, _ = mosaic.multiply(
             *(Sum(_products(bounds.at[row, chunk], way, smem["parts_s"].at[0])) for way in (tiles.EARLIER, tiles.LATER))
         )
         elapsed = log_decay + earlier[:, :heads]
         in_first = tokens.bound(tiles.CONTINUES, chunk) != 0
         in_last = (tokens.bound(tiles.LATER + 1, chunk) < 0) | _is_last(heads)  # The sign bit is the last token's.
         for which, tile in {
-            tiles.ELAPSED: elapsed,
-            tiles.SOURCE: elapsed - log_weight,
-            tiles.READ: jnp.where(in_first, jnp.exp2(elapsed), 0.0),
-            tiles.WRITE: jnp.where(in_last, jnp.exp2(later[:, :heads] + log_weight), 0.0),
-            tiles.SKIP: skip,
-            tiles.DT: dt,
+            ELAPSED: elapsed,
+            SOURCE: elapsed - log_weight,
+            READ: jnp.where(in_first, jnp.exp2(elapsed), 0.0),
+            WRITE: jnp.where(in_last, jnp.exp2(later[:, :heads] + log_weight), 0.0),
+            SKIP: skip,
+            DT: dt,
         }.items():
-            tiles.store_transposed(scalars.at[row, chunk, :, which], tile)
+            mosaic.store_transposed(scalars.at[row, chunk, :, which], tile)
         speed[row, chunk] = speeds
 
-    speed, scalars = plgpu.kernel(
+    speed, scalars = mosaic.kernel(
         mamba3_scalars,
-        out_type=(
-            jax.ShapeDtypeStruct((rows, chunks, CHUNK, ANGLES), f32),
-            jax.ShapeDtypeStruct((rows, chunks, heads, len(tiles.SCALARS), CHUNK), f32),
-        ),
+        write=[((rows, chunks, CHUNK, ANGLES), f32), ((rows, chunks, heads, len(SCALARS), CHUNK), f32)],
         scratch_types=_buffers(heads, 1),
-        grid=(rows, chunks),
-        grid_names=("row", "chunk"),
-        compiler_params=tiles.PRECISE_PARAMS,
+        grid={"row": rows, "chunk": chunks},
+        params=mosaic.PRECISE_PARAMS,
     )(projection, weights.dt_bias, weights.D, bounds, overlap)
     return speed, scalars
 
@@ -151,15 +150,16 @@ def scalar_gradients(
         tokens = _Row(projection.at[row], bounds.at[row], dt_bias, layout)
 
         def summed(which: int, chunk: Array = chunk) -> Array:
-            return tiles.load_transposed(row_sums.at[which, row, chunk])
+            return mosaic.load_transposed(row_sums.at[which, row, chunk])
 
-        read, written = (tiles.load_transposed(scalars.at[row, chunk, :, which]) for which in (tiles.READ, tiles.WRITE))
-        d_read = summed(SCALE + QUERY) + jnp.where(_is_last(heads), tiles.down(summed(KEPT).sum(axis=0)), 0.0)
+        read, written = (mosaic.load_transposed(scalars.at[row, chunk, :, which]) for which in (READ, WRITE))
+        d_read = summed(SCALE + QUERY)
+        d_read += jnp.where(_is_last(heads), mosaic.broadcast_per_column(summed(KEPT).sum(axis=0)), 0.0)
         d_source, d_remaining = summed(PAIRS + KEY), summed(SCALE + KEY) * written
         d_elapsed = summed(PAIRS + QUERY) - d_source + d_read * read
         _store_parts(d_elapsed, smem["parts_s"].at[0])
         _store_parts(d_remaining, smem["parts_s"].at[1])
-        raw_dt, (own, before) = tokens.raw_dt(chunk), tokens.shares(chunk)
+        raw_dt, (own, before) = tokens.raw_dt(chunk), tokens.trapezoid(chunk)
         dt = _softplus(raw_dt)
         weight = tokens.weight(chunk, dt, own, before, smem["rows_s"].at[0])
         d_weight = jnp.where(weight > MIN_WEIGHT, (d_source + d_remaining) / weight, 0.0)
@@ -167,22 +167,22 @@ def scalar_gradients(
         behind = jnp.where(chunk > 0, 1.0, 0.0) * summed(SCALE + KEY, jnp.maximum(chunk - 1, 0))
         d_before = _rows_from(CHUNK - 1, behind, d_weight, smem["rows_s"].at[1])
 
-        d_skip = summed(SKIP)
+        d_skip = summed(D_SKIP)
         d_weights[row, chunk, 1] = _padded(d_skip).sum(axis=0)
         d_overlap[row, chunk] = d_skip * dt * own
-        d_own = d_weight + d_skip * tiles.load_direct(overlap.at[row, chunk])
+        d_own = d_weight + d_skip * mosaic.load_direct(overlap.at[row, chunk])
         rest = lax.logistic(-tokens.field("trap", chunk))
         d_trap = dt * own * (d_own * rest - d_before * before)
         d_dt = d_own * own + d_before * before + math.tau * (summed(STEP + KEY) + summed(STEP + QUERY))
 
         later = _products(bounds.at[row, chunk], tiles.LATER, smem["parts_s"].at[0])
         earlier = _products(bounds.at[row, chunk], tiles.EARLIER, smem["parts_s"].at[1])
-        spanning, _ = tiles.multiply(Sum([*later, *earlier]))
+        spanning, _ = mosaic.multiply(Sum([*later, *earlier]))
         rate, slope = tokens.decay_rate(chunk)
         d_log_decay = jnp.where(-math.log2(math.e) * rate * dt > MIN_LOG2_DECAY, d_elapsed + spanning[:, :heads], 0.0)
         d_raw_dt = (d_dt - d_log_decay * rate) * lax.logistic(raw_dt)
         tanh = jnp.tanh(tokens.field("angle", chunk))
-        d_turns = jnp.add(*(tiles.load_direct(d_speed.at[side, row, chunk]) for side in (KEY, QUERY)))
+        d_turns = jnp.add(*(mosaic.load_direct(d_speed.at[side, row, chunk]) for side in (KEY, QUERY)))
         d_fields = [d_raw_dt, -d_log_decay * dt * slope, d_trap, math.pi * d_turns * (1 - tanh) * (1 + tanh)]
         smem["d_fields_s"][...] = tiles.padded(jnp.concatenate(d_fields, axis=1), layout.width - first).astype(bf16)
         plgpu.commit_smem()
@@ -190,16 +190,12 @@ def scalar_gradients(
         d_weights[row, chunk, 0] = _padded(d_raw_dt).sum(axis=0)
         plgpu.wait_smem_to_gmem(0)
 
-    d_overlap, d_weights = plgpu.kernel(
+    d_overlap, d_weights = mosaic.kernel(
         mamba3_scalar_gradients,
-        out_type=(
-            jax.ShapeDtypeStruct(overlap.shape, f32),
-            jax.ShapeDtypeStruct((rows, chunks, 2, _columns(heads)), f32),
-        ),
-        scratch_types={**_buffers(heads, 2), "d_fields_s": tiles.operand_buffer(CHUNK, layout.width - first)},
-        grid=(rows, chunks),
-        grid_names=("row", "chunk"),
-        compiler_params=tiles.PRECISE_PARAMS,
+        write=[(overlap.shape, f32), ((rows, chunks, 2, _columns(heads)), f32)],
+        scratch_types={**_buffers(heads, 2), "d_fields_s": mosaic.operand_buffer(CHUNK, layout.width - first)},
+        grid={"row": rows, "chunk": chunks},
+        params=mosaic.PRECISE_PARAMS,
     )(projection, weights.dt_bias, bounds, overlap, scalars, row_sums, d_speed)
     return d_overlap, d_weights.sum(axis=(0, 1))[:, :heads]
 
@@ -207,10 +203,8 @@ def scalar_gradients(
 def _buffers(heads: int, count: int) -> dict[str, Ref]:
     """Room for that many calls of `_rows_from` and of `_store_parts`."""
     return {
-        "rows_s": plgpu.SMEM(
-            (count, 2 * CHUNK, heads | 8), f32
-        ),  # An odd number of 8s spreads a column over the banks.
-        "parts_s": tiles.operand_buffer(count, PARTS, CHUNK, _columns(heads), swizzle=64),
+        "rows_s": plgpu.SMEM((count, 2 * CHUNK, heads | 8), f32),  # An odd number of 8s avoids bank conflicts.
+        "parts_s": mosaic.operand_buffer(count, PARTS, CHUNK, _columns(heads), swizzle=64),
     }
 
 
@@ -234,7 +228,7 @@ def _softplus(raw: Array) -> Array:
 
 
 def _is_last(heads: int) -> Array:
-    return tiles.index(0, (CHUNK, heads)) == CHUNK - 1
+    return mosaic.index(0, (CHUNK, heads)) == CHUNK - 1
 
 
 def _rows_from(first: int, upper: Array, lower: Array, buffer: Ref) -> Array:
@@ -242,7 +236,7 @@ def _rows_from(first: int, upper: Array, lower: Array, buffer: Ref) -> Array:
     heads = upper.shape[1]
     buffer[:CHUNK, :heads], buffer[CHUNK:, :heads] = upper, lower
     plgpu.commit_smem()
-    return tiles.load_direct(buffer.at[first : first + CHUNK, :heads])
+    return mosaic.load_direct(buffer.at[first : first + CHUNK, :heads])
 
 
 def _store_parts(tile: Array, parts: Ref) -> None:
@@ -250,7 +244,7 @@ def _store_parts(tile: Array, parts: Ref) -> None:
     rest = _padded(tile)
     for part in reversed(range(PARTS)):
         parts[part] = rounded = rest.astype(bf16)
-        rest -= tiles.widen(rounded)
+        rest -= patches.widen(rounded)
     plgpu.commit_smem()
 
 

@@ -2,16 +2,18 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from ...common import mosaic
+from ...common.mosaic import Ref, Sum, bf16, f32
 from ..operands import NORM_EPSILON, ScanLayout, ScanWeights
+from ..tables import CHUNK
 from ..terms import KEY, QUERY
 from . import tiles
-from .tiles import CHUNK, STATE, Ref, Sum, bf16, f32
+from .tiles import STATE
 
 PARTS = 64
 
@@ -31,38 +33,34 @@ def make_vectors(
         row, chunk = lax.axis_index("row"), lax.axis_index("chunk")
         vectors_s, biases_s = smem["vectors_s"], smem["biases_s"]
         for side in (KEY, QUERY):
-            tiles.fetch(
+            mosaic.fetch(
                 smem["loaded"],
                 (_raw(projection, row, chunk, side, layout), vectors_s.at[side]),
                 (biases.at[:, side * STATE : (side + 1) * STATE], biases_s.at[side]),
             )
         plgpu.barrier_wait(smem["loaded"])
         for side in (KEY, QUERY):
-            vectors_s[side] = (_unit(vectors_s.at[side])[0] * tiles.per_column(scales[side])).astype(bf16)
+            vectors_s[side] = (_unit(vectors_s.at[side])[0] * mosaic.per_column(scales[side])).astype(bf16)
         plgpu.commit_smem()
         for side in (KEY, QUERY):
             plgpu.copy_smem_to_gmem(vectors_s.at[side], tiles.shared_vectors(vectors, row, chunk, side))
-        with_biases, shared = tiles.multiply(
-            Sum([(vectors_s.at[side], tiles.transposed(biases_s.at[1 - side])) for side in (KEY, QUERY)]),
-            meanwhile=lambda: (tiles.load_wide(vectors_s.at[KEY]) * tiles.load_wide(vectors_s.at[QUERY])).sum(axis=1),
+        with_biases, shared = mosaic.multiply(
+            Sum([(vectors_s.at[side], mosaic.transposed(biases_s.at[1 - side])) for side in (KEY, QUERY)]),
+            meanwhile=lambda: (mosaic.load_wide(vectors_s.at[KEY]) * mosaic.load_wide(vectors_s.at[QUERY])).sum(axis=1),
         )
-        overlap[row, chunk] = with_biases + tiles.across(shared, heads) + tiles.per_column(constant)
+        overlap[row, chunk] = with_biases + mosaic.broadcast_per_row(shared, heads) + mosaic.per_column(constant)
         plgpu.wait_smem_to_gmem(0)
 
-    vectors, overlap = plgpu.kernel(
+    vectors, overlap = mosaic.kernel(
         mamba3_vectors,
-        out_type=(
-            jax.ShapeDtypeStruct((rows, chunks, CHUNK, 2 * STATE), bf16),
-            jax.ShapeDtypeStruct((rows, chunks, CHUNK, heads), f32),
-        ),
+        write=[((rows, chunks, CHUNK, 2 * STATE), bf16), ((rows, chunks, CHUNK, heads), f32)],
         scratch_types={
-            "vectors_s": tiles.operand_buffer(2, CHUNK, STATE),
-            "biases_s": tiles.operand_buffer(2, heads, STATE),
+            "vectors_s": mosaic.operand_buffer(2, CHUNK, STATE),
+            "biases_s": mosaic.operand_buffer(2, heads, STATE),
             "loaded": plgpu.Barrier(num_arrivals=4),
         },
-        grid=(rows, chunks),
-        grid_names=("row", "chunk"),
-        compiler_params=tiles.PRECISE_PARAMS,
+        grid={"row": rows, "chunk": chunks},
+        params=mosaic.PRECISE_PARAMS,
     )(
         projection,
         (weights.B_norm, weights.C_norm),
@@ -96,40 +94,36 @@ def vector_gradients(
         **smem: Ref,
     ) -> None:
         row, chunk, side = (lax.axis_index(name) for name in ("row", "chunk", "side"))
-        tiles.fetch(
+        mosaic.fetch(
             smem["loaded"],
             (_raw(projection, row, chunk, side, layout), smem["raw_s"]),
             (tiles.shared_vectors(d_vectors, row, chunk, side), smem["d_vectors_s"]),
             (tiles.shared_vectors(vectors, row, chunk, 1 - side), smem["other_s"]),
             (biases.at[1 - side], smem["other_biases_s"]),
         )
-        by_head = tiles.load_direct(d_overlap.at[row, chunk])
+        by_head = mosaic.load_direct(d_overlap.at[row, chunk])
         plgpu.barrier_wait(smem["loaded"])
-        start = tiles.load_wide(smem["other_s"]) * tiles.across(by_head.sum(axis=1), STATE)
-        start += tiles.load_wide(smem["d_vectors_s"])
-        d_scaled, _ = tiles.multiply(Sum([(tiles.padded(by_head, CHUNK).astype(bf16), smem["other_biases_s"])], start))
+        start = mosaic.load_wide(smem["other_s"]) * mosaic.broadcast_per_row(by_head.sum(axis=1), STATE)
+        start += mosaic.load_wide(smem["d_vectors_s"])
+        d_scaled, _ = mosaic.multiply(Sum([(tiles.padded(by_head, CHUNK).astype(bf16), smem["other_biases_s"])], start))
         unit, factor = _unit(smem["raw_s"])
         d_scales[row, chunk, side] = (d_scaled * unit).sum(axis=0)
-        d_unit = d_scaled * tiles.per_column(scales.at[side])
-        along = tiles.across((d_unit * unit).sum(axis=1) / STATE, STATE)
+        d_unit = d_scaled * mosaic.per_column(scales.at[side])
+        along = mosaic.broadcast_per_row((d_unit * unit).sum(axis=1) / STATE, STATE)
         smem["raw_s"][...] = (factor * (d_unit - unit * along)).astype(bf16)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(smem["raw_s"], _raw(d_projection, row, chunk, side, layout))
         plgpu.wait_smem_to_gmem(0)
 
-    d_scales = plgpu.kernel(
+    d_scales = mosaic.kernel(
         mamba3_vector_gradients,
-        out_type=jax.ShapeDtypeStruct((rows, chunks, 2, STATE), f32),
+        write=((rows, chunks, 2, STATE), f32),
         scratch_types={
-            **{
-                name: tiles.operand_buffer(CHUNK, STATE)
-                for name in ("raw_s", "d_vectors_s", "other_s", "other_biases_s")
-            },
+            **dict.fromkeys(("raw_s", "d_vectors_s", "other_s", "other_biases_s"), mosaic.operand_buffer(CHUNK, STATE)),
             "loaded": plgpu.Barrier(num_arrivals=4),
         },
-        grid=(rows, chunks, 2),
-        grid_names=("row", "chunk", "side"),
-        compiler_params=tiles.PRECISE_PARAMS,
+        grid={"row": rows, "chunk": chunks, "side": 2},
+        params=mosaic.PRECISE_PARAMS,
     )(
         projection,
         jnp.stack([weights.B_norm, weights.C_norm]),
@@ -152,6 +146,6 @@ def _raw(projection: Ref, row: Array, chunk: Array, side: Array | int, layout: S
 
 def _unit(raw: Ref) -> tuple[Array, Array]:
     """The vectors at a mean square of one, and the factor that took them there."""
-    wide = tiles.load_wide(raw)
-    factor = tiles.across(lax.rsqrt((wide * wide).sum(axis=1) / STATE + NORM_EPSILON), STATE)
+    wide = mosaic.load_wide(raw)
+    factor = mosaic.broadcast_per_row(lax.rsqrt((wide * wide).sum(axis=1) / STATE + NORM_EPSILON), STATE)
     return wide * factor, factor

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int
 
-from ..pallas.operands import Tables
+from ..tables import Tables
 from . import tiles
 from .sizes import Sizes
 from .tiles import CHUNK, DT, PAIRS, QUERY, TAU

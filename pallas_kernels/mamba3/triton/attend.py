@@ -6,15 +6,15 @@ rearranged for that, and JAX differentiates it.
 """
 
 import jax.numpy as jnp
+from jax.experimental.pallas import cdiv
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from ... import triton_launch
+from ...common import triton_launch
 from .. import chunks
 from ..gate import finish, is_plain, kernel_terms
 from ..operands import ScanLayout, ScanWeights
-from ..pallas.operands import make_tables
-from ..pallas.tiles import CHUNK
+from ..tables import CHUNK, make_tables
 from ..terms import Terms, rotate
 from .sizes import BLOCK, MAX_HEAD_TILE, MIN_HEAD_TILE, PAIRS, Sizes
 
@@ -27,7 +27,7 @@ def obstacle(layout: ScanLayout, dtype: DTypeLike) -> str | None:
         return f"has no MIMO kernels, so it needs rank 1, not {layout.rank}"
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"needs the projection in bfloat16, not {jnp.dtype(dtype)}"
-    if layout.head_size % (parts := _count(layout.head_size, MAX_HEAD_TILE)):
+    if layout.head_size % (parts := cdiv(layout.head_size, MAX_HEAD_TILE)):
         return f"cuts a head of {layout.head_size} channels into {parts} equal parts, so {parts} must divide head_size"
     return None
 
@@ -44,18 +44,18 @@ def attend(
     from .derivative import scan
 
     rows, length, width = projection.shape
-    parts = _count(layout.head_size, MAX_HEAD_TILE)
+    parts = cdiv(layout.head_size, MAX_HEAD_TILE)
     head_size = layout.head_size // parts
     sizes = Sizes(
         rows=rows,
         length=length,
         width=width,
-        chunks=_count(length, CHUNK),
+        chunks=cdiv(length, CHUNK),
         heads=layout.heads * parts,
         head_size=head_size,
         head_tile=max(MIN_HEAD_TILE, 1 << (head_size - 1).bit_length()),
-        blocks=_count(layout.state_size, BLOCK),
-        turning=max(1, _count(layout.angles, PAIRS)),  # No operand may be empty.
+        blocks=cdiv(layout.state_size, BLOCK),
+        turning=max(1, cdiv(layout.angles, PAIRS)),  # No operand may be empty.
         groups=layout.groups,
         gates=is_plain(layout),
     )
@@ -78,10 +78,6 @@ def attend(
     return y, rotate(final, -turns[:, ::parts, None, : layout.angles])
 
 
-def _count(total: int, size: int) -> int:
-    return -(-total // size)
-
-
 def _pad(array: Array, size: int, axis: int = -1) -> Array:
     padding = [(0, 0)] * array.ndim
     padding[axis] = (0, size - array.shape[axis])
@@ -92,7 +88,7 @@ def _to_blocks(channels: Array, layout: ScanLayout) -> Array:
     """Puts the two channels of each rotated pair side by side, and fills the last block with zeros."""
     real, imaginary, still = jnp.split(channels, [layout.angles, 2 * layout.angles], axis=-1)
     pairs = jnp.stack([real, imaginary], axis=-1).reshape(*channels.shape[:-1], 2 * layout.angles)
-    return _pad(jnp.concatenate([pairs, still], axis=-1), _count(layout.state_size, BLOCK) * BLOCK)
+    return _pad(jnp.concatenate([pairs, still], axis=-1), cdiv(layout.state_size, BLOCK) * BLOCK)
 
 
 def _from_blocks(channels: Array, layout: ScanLayout) -> Array:

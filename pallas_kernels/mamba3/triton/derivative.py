@@ -5,8 +5,7 @@ import functools
 import jax
 from jaxtyping import Array, Float, Int
 
-from ..pallas.operands import Tables
-from ..pallas.tiles import DT
+from ..tables import DT, Tables
 from .angles import running_angles
 from .outputs import outputs
 from .sizes import Sizes

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int
 
-from ..pallas.operands import Tables
+from ..tables import Tables
 from . import prefetch, tiles
 from .sizes import Sizes
 from .tiles import QUERY, READ, SKIP

@@ -9,18 +9,17 @@ import triton.language as tl
 from . import tiles
 from .tiles import BLOCK, CHUNK, KEY, PAIRS, SCALARS
 
-REQUEST_BYTES = tl.constexpr(64)  # The distance between two requests: a power of two, or 0 for no requests at all.
+REQUEST_BYTES = tl.constexpr(64)  # The distance between two requests, a power of two.
 
 
 @triton.jit
 def tile(corner, rows, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: tl.constexpr):
     """The first `rows` of `ROWS` rows. A tile of 64 x 64 in bf16 takes each thread one instruction."""
-    if REQUEST_BYTES > 0:
-        STEP: tl.constexpr = 8 * REQUEST_BYTES // corner.dtype.element_ty.primitive_bitwidth
-        ACROSS: tl.constexpr = (COLUMNS + STEP - 1) // STEP
-        request = tl.arange(0, ROWS * ACROSS)
-        pointers = corner + (tl.minimum(request // ACROSS, rows - 1) * STRIDE + request % ACROSS * STEP)
-        tl.inline_asm_elementwise("mov.b32 $0, 0; prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
+    STEP: tl.constexpr = 8 * REQUEST_BYTES // corner.dtype.element_ty.primitive_bitwidth
+    ACROSS: tl.constexpr = (COLUMNS + STEP - 1) // STEP
+    request = tl.arange(0, ROWS * ACROSS)
+    pointers = corner + (tl.minimum(request // ACROSS, rows - 1) * STRIDE + request % ACROSS * STEP)
+    tl.inline_asm_elementwise("mov.b32 $0, 0; prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float
 
-from ..pallas.operands import Tables
+from ..tables import Tables
 from . import prefetch, tiles
 from .sizes import Sizes
 from .tiles import KEY, QUERY
@@ -73,7 +73,7 @@ def mamba3_states(
         prefetch.angles(angles, ahead * S.heads + head, block, S)
         if block < S.turning:
             cos, sin = tiles.cos_sin(radians)
-            own = tiles.turn(own, cos, sin)
+            own = tiles.rotate(own, cos, sin)
         values, own = tiles.pin(values), tiles.pin(own)
         tl.store(tiles.state_block(states, unit, block, S), state.to(tl.bfloat16))
         state = tl.dot(tl.trans(values), own, state * kept)

@@ -14,15 +14,14 @@ import triton.language as tl
 from jax import Array
 from jax.typing import DTypeLike
 
-from ... import triton_launch
-from .. import terms
-from ..pallas import tiles
+from ...common import triton_launch
+from .. import tables, terms
 from . import sizes
 
-CHUNK, BLOCK, PAIRS = map(tl.constexpr, (tiles.CHUNK, sizes.BLOCK, sizes.PAIRS))
+CHUNK, BLOCK, PAIRS = map(tl.constexpr, (tables.CHUNK, sizes.BLOCK, sizes.PAIRS))
 KEY, QUERY = tl.constexpr(terms.KEY), tl.constexpr(terms.QUERY)
-ELAPSED, SOURCE, READ = map(tl.constexpr, (tiles.ELAPSED, tiles.SOURCE, tiles.READ))
-WRITE, SKIP, DT, SCALARS = map(tl.constexpr, (tiles.WRITE, tiles.SKIP, tiles.DT, len(tiles.SCALARS)))
+ELAPSED, SOURCE, READ = map(tl.constexpr, (tables.ELAPSED, tables.SOURCE, tables.READ))
+WRITE, SKIP, DT, SCALARS = map(tl.constexpr, (tables.WRITE, tables.SKIP, tables.DT, len(tables.SCALARS)))
 TAU = tl.constexpr(math.tau)
 THREE_BLOCKS = 168  # The most registers a thread can have, if three blocks are to share a multiprocessor.
 
@@ -196,13 +195,13 @@ def halves(pairs):
 
 
 @triton.jit
-def turn(pairs, cos, sin):
+def rotate(pairs, cos, sin):
     real, imaginary = halves(pairs)
     return tl.reshape(tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos), (CHUNK, BLOCK))
 
 
 @triton.jit
-def torque(pairs, d_pairs):
+def angle_gradient(pairs, d_pairs):
     """The gradient of the angle by which `pairs` were turned."""
     d_real, d_imaginary = halves(d_pairs)
     real, imaginary = halves(tl.reshape(tl.join(d_imaginary, d_real), pairs.shape) * pairs.to(tl.float32))
@@ -230,7 +229,7 @@ def products(vectors, biases, angles, states, chunk, head, SIDE: tl.constexpr, S
         other = head_vectors(vectors, biases, chunk, head, block, 1 - SIDE, S)
         if block < S.turning:
             cos, sin = cos_sin(radians)
-            own, other = turn(own, cos, sin), turn(other, cos, sin)
+            own, other = rotate(own, cos, sin), rotate(other, cos, sin)
         own, other, state = pin(own), pin(other), pin(state)
         scores = tl.dot(own, tl.trans(other), scores)
         from_state = tl.dot(own, tl.trans(state), from_state)

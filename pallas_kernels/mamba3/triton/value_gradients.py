@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int
 
-from ..pallas.operands import Tables
+from ..tables import Tables
 from . import prefetch, tiles
 from .sizes import Sizes
 from .tiles import CHUNK, ELAPSED, KEY, PAIRS, QUERY, READ, SKIP, SOURCE, WRITE
@@ -38,7 +38,7 @@ def value_gradients(
     each product of a query and a key (in bf16); and of a turn of the state as it crosses each chunk.
     """
     units = sizes.rows, sizes.chunks, sizes.heads
-    # The cap makes it spill. A third block repays that with the tiles of `base`, and no others have been timed.
+    # The register cap causes spills, but fits a third block. That is faster with `base`'s tiles; others are untimed.
     has_base_tiles = (sizes.head_tile, sizes.blocks, sizes.turning) == (64, 2, 1)
     d_projection, d_scalars, d_scores, d_kept, spanning = tiles.launch(
         mamba3_value_gradients,
@@ -129,6 +129,6 @@ def _cross_chunk(scalars, entering, d_leaving, d_kept, spanning, unit, S: tl.con
         d_state = tl.load(tiles.state_block(d_leaving, unit, block, S)).to(tl.float32)
         total += tl.sum(tl.sum(state * d_state, 1))
         if block < S.turning:
-            torque = tl.sum(tiles.torque(state, d_state), 0) * tiles.kept(scalars, unit)
-            tl.store(spanning + (unit * S.turning + block) * PAIRS + tl.arange(0, PAIRS), torque)
+            d_angle = tl.sum(tiles.angle_gradient(state, d_state), 0) * tiles.kept(scalars, unit)
+            tl.store(spanning + (unit * S.turning + block) * PAIRS + tl.arange(0, PAIRS), d_angle)
     tl.store(d_kept + unit, total)

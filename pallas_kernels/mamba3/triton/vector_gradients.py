@@ -4,8 +4,8 @@ A program takes the keys' or the queries' side, and loops over the heads of one 
 registers, in a fixed order.
 
 A token's angle step turns the pairs that it lies between: those from the entering state or an earlier key, to the
-leaving state or a query that is not earlier. Summing the torques on all queries from the token on also takes in pairs
-that lie wholly there. The torques on those pairs' keys cancel them, because both come from the same rounded factors.
+leaving state or a query that is not earlier. Summing the angle gradients of all queries from the token on also
+takes in pairs that lie wholly there. Those of the pairs' keys cancel them: both come from the same rounded factors.
 Nothing is carried along the row, so the error does not grow with the length.
 """
 
@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int
 
-from ..pallas.operands import Tables
+from ..tables import Tables
 from . import prefetch, tiles
 from .sizes import Sizes
 from .tiles import BLOCK, CHUNK, DT, KEY, PAIRS, QUERY, TAU
@@ -141,20 +141,20 @@ def _turning_block(sources, angle_arrays, d_biases, chunk, first, block, SIDE: t
         prefetch.angles(angles, chunk * S.heads + _next(head, S), block, S)
         if SIDE == KEY:
             prefetch.tile(spanning + (unit * S.turning + block) * PAIRS, 1, 1, PAIRS, PAIRS)
-        own, values, state = tiles.pin(tiles.turn(own, cos, sin)), tiles.pin(values), tiles.pin(state)
-        d_own = _within_chunk(d_products, tiles.turn(other, cos, sin), SIDE)
+        own, values, state = tiles.pin(tiles.rotate(own, cos, sin)), tiles.pin(values), tiles.pin(state)
+        d_own = _within_chunk(d_products, tiles.rotate(other, cos, sin), SIDE)
         if SIDE == QUERY:
             d_own = tl.dot(values, state, d_own)
-            torques = tiles.torque(own, d_own)
+            d_angles = tiles.angle_gradient(own, d_own)
         else:
-            torques = tiles.torque(own, d_own)
+            d_angles = tiles.angle_gradient(own, d_own)
             d_own = tl.dot(values, state, d_own)
-            leaving = torques - tiles.torque(own, d_own)
-        d_own = tiles.turn(d_own, cos, -sin)
+            leaving = d_angles - tiles.angle_gradient(own, d_own)
+        d_own = tiles.rotate(d_own, cos, -sin)
         d_shared += d_own
         tl.store(tiles.bias_block(d_biases, unit, block, SIDE, S), tl.sum(d_own, 0))
 
-        d_step = tiles.masked_sums(onwards, torques)
+        d_step = tiles.masked_sums(onwards, d_angles)
         if SIDE == KEY:
             d_step += tiles.masked_sums(earlier, leaving)
             d_step -= tl.load(spanning + (unit * S.turning + block) * PAIRS + tl.arange(0, PAIRS))[None, :]

@@ -14,7 +14,8 @@ from test_scan_transforms import vmap_and_remat
 from pallas_kernels.mamba3 import ScanLayout, chunks
 from pallas_kernels.mamba3.fields import split_fields
 from pallas_kernels.mamba3.pallas import backward_chunks, fused, scalars, tiles, vectors
-from pallas_kernels.mamba3.pallas.operands import make_bounds, make_tables
+from pallas_kernels.mamba3.pallas.bounds import make_bounds
+from pallas_kernels.mamba3.tables import DT, make_tables
 from pallas_kernels.mamba3.terms import KEY, make_terms
 
 LAYOUT = ScanLayout(8)
@@ -59,7 +60,7 @@ def test_scalars_equal_those_of_xla_from_tiny_to_huge_steps(layout):
         results = compiled(scalars_both_ways)(None, layout, projection, weights, starts, sums, d_speed)
         (speed, table, gradient), (our_speed, our_table, our_gradient) = jax.device_get(results)
     np.testing.assert_allclose(our_speed, speed, rtol=1e-6)
-    np.testing.assert_allclose(our_table[:, :, :, tiles.DT], table[:, :, :, tiles.DT], rtol=1e-6)
+    np.testing.assert_allclose(our_table[:, :, :, DT], table[:, :, :, DT], rtol=1e-6)
     np.testing.assert_allclose(our_table, table, rtol=1e-4, atol=1e-6)
     np.testing.assert_allclose(our_gradient.astype(np.float32), gradient, rtol=2**-8 + 1e-4, atol=1e-5)
 

@@ -8,9 +8,9 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 from scan_cases import Case, backend_scan
 
+from pallas_kernels.common.reshaping import reshape
 from pallas_kernels.mamba3 import ScanLayout
 from pallas_kernels.mamba3_step import mamba3_step
-from pallas_kernels.reshaping import reshape
 
 
 def survives_padding(old, new):

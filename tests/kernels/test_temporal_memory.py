@@ -3,7 +3,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from memory_cases import assert_identical, regions_for, stream
+from htm.memory_cases import assert_identical, regions_for, stream
 
 from pallas_kernels.backends import UnsupportedError
 from pallas_kernels.temporal_memory import LEVEL_UNIT, Rule, empty_regions, reference, temporal_memory

@@ -1,0 +1,1 @@
+"""What the ops share. No op imports from another op's backend."""

@@ -1,0 +1,83 @@
+"""Every use of JAX's and Triton's private parts. `tests/kernels/common/test_patches.py` fails when they change."""
+
+import functools
+import importlib
+import sys
+import types
+from typing import Any
+
+import numpy as np
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.interpreters import partial_eval
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+TILE, WARPS = plgpu.Layout.WGMMA, 4
+
+
+@functools.cache
+def jax_triton() -> Any:
+    """The module, patched for the versions of Triton and JAX that its 0.4.1 does not know."""
+    # jax-triton takes Triton 3.6 for a build without NVIDIA support, because 3.6 lacks this tensor-map type code.
+    vars(importlib.import_module("triton.backends.nvidia.driver")).setdefault("TMA_TF32", 11)
+    module = importlib.import_module("jax_triton")
+    # JAX 0.12 passes a third argument to dead-code rules, which jax-triton's rule refuses. Both keep the whole call.
+    call = module.triton_lib.triton_kernel_call_p
+    partial_eval.dce_rules[call] = lambda *arguments: ([True] * len(arguments[-1].invars), arguments[-1])
+    if "torch" not in sys.modules:
+        _keep_torch_out()
+    return module
+
+
+def _keep_torch_out() -> None:
+    """Triton 3.6 imports PyTorch for the first argument that it sees, which takes seconds. So it sees a fake first."""
+    from triton._C.libtriton import native_specialize_impl
+    from triton.backends.compiler import BaseBackend
+
+    sys.modules["torch"] = fake = types.ModuleType("torch")
+    vars(fake)["Tensor"] = type("Tensor", (), {})  # Triton still knows a real tensor by its `data_ptr`.
+    try:
+        native_specialize_impl(BaseBackend, 0, False, False, False)
+    finally:
+        del sys.modules["torch"]
+
+
+def widen(tile: Array) -> Array:
+    """bfloat16 to float32, in two instructions a pair where `astype` takes three. It sets raw registers."""
+    result = plgpu.ShapeDtypeStruct(tile.shape, np.dtype(np.float32), layout=TILE)
+
+    @plgpu.inline_mgpu(arg_types=(TILE,), return_type=result)
+    def unpack(_: Any, packed: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        word, pair = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), ir.F32Type.get())
+        registers = np.empty_like(packed.registers)
+        for i, register in np.ndenumerate(packed.registers):
+            bits = mgpu.utils.bitcast(register, word)
+            parts = [
+                llvm.inline_asm(pair.element_type, [bits], ptx, "=f,r")
+                for ptx in ("shl.b32 $0, $1, 16;", "and.b32 $0, $1, 0xffff0000;")
+            ]
+            registers[i] = vector.from_elements(pair, parts)
+        return mgpu.FragmentedArray(_registers=registers, _layout=packed.layout, _is_signed=None)
+
+    return unpack(tile)
+
+
+def per_warp(ref: Any) -> Array:
+    """A tile of `ref`'s 2 or 4 rows, each repeated. A warp holds 16 adjacent rows of a tile, so it needs just one.
+
+    Pallas cannot index by the warp. Loading every row and selecting makes the forward kernel half as long again.
+    """
+    rows, columns = ref.shape
+    result = plgpu.ShapeDtypeStruct((64, columns), ref.dtype, layout=TILE)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+    def load_row(_: Any, table: Any) -> mgpu.FragmentedArray:
+        warp = mgpu.utils.warp_idx(sync=False)
+        row = arith.divui(arith.remui(warp, mgpu.c(WARPS, warp.type)), mgpu.c(WARPS // rows, warp.type))
+        values = mgpu.memref_slice(table, arith.index_castui(ir.IndexType.get(), row))
+        loaded = mgpu.FragmentedArray.load_untiled(values, layout=mgpu.WGMMA_COL_LAYOUT, optimized=False)
+        return loaded.broadcast_in_dim(result.shape, (1,), mgpu.WGMMA_LAYOUT)
+
+    return load_row(ref)
