@@ -9,6 +9,7 @@ from typing import Any
 
 from .errors import DataError
 from .files import expand
+from .wording import short
 
 _HERE = Path(__file__).parent
 
@@ -54,7 +55,7 @@ def read_blend(spec: str, column: str) -> Blend:
         except UnicodeError as error:
             raise DataError(f"The blend {spec} is not UTF-8. Save it as UTF-8.") from error
         except (ValueError, OverflowError, RecursionError) as error:
-            raise DataError(f"The blend {spec} is not valid: {error}.") from error
+            raise DataError(f"The blend {spec} is not valid: {short(error)}.") from error
     return Blend((Entry("data", _locate(spec, Path()), column, (1.0,)),))
 
 
