@@ -1,7 +1,7 @@
-"""Our own BPE as a `tokenizer.json` of the `tokenizers` library."""
+"""The `tokenizer.json` of the `tokenizers` library: its conventions, and our own BPE written as one."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -9,6 +9,15 @@ def byte_alphabet() -> dict[str, bytes]:
     """Byte-level vocabularies write a visible Latin-1 byte as itself, and the others as U+0100 and up."""
     hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
     return {chr(256 + hidden.index(byte) if byte in hidden else byte): bytes([byte]) for byte in range(256)}
+
+
+def steps(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """A normaliser, pre-tokenizer or post-processor, and all those within it."""
+    if step is not None:
+        yield step
+        for key in ("normalizers", "pretokenizers", "processors"):
+            for inner in step.get(key, ()):
+                yield from steps(inner)
 
 
 def from_ranks(ranks: Mapping[bytes, int], pattern: str, bos: str, bos_id: int) -> dict[str, Any]:

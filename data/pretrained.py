@@ -3,14 +3,15 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .library_format import byte_alphabet
+from .library_format import byte_alphabet, steps
 from .text import cut
 
 log = logging.getLogger(__name__)
@@ -19,14 +20,23 @@ BOS = "<|bos|>"
 _BOS_NAMES = (BOS, "<|begin_of_text|>", "<|startoftext|>", "<bos>", "<s>", "<|endoftext|>")
 _EOS_NAMES = ("<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>")
 _ENCODE_CHARS = 1 << 18
-_SPACE = "\u2581"
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Pretrained:
-    """Gives the library's ids, but puts no space before a text: a document's tokens must spell that document."""
+    """Gives the library's ids, but puts no space before a text: a document's tokens must spell that document.
 
-    def __init__(self, definition: dict[str, Any]) -> None:
-        byte_level = any(step["type"] == "ByteLevel" for step in _steps(definition.get("pre_tokenizer")))
+    Args:
+        definition: The library's file.
+        declared: The `bos_token` and `eos_token` that it names. None is format 1, which knows these tokens only by
+            their usual names, and keeps a special id that the library finds in a text.
+
+    Attributes:
+        fits_format_1: Whether None would give the same ids.
+    """
+
+    def __init__(self, definition: dict[str, Any], declared: Mapping[str, str] | None) -> None:
+        byte_level = any(step["type"] == "ByteLevel" for step in steps(definition.get("pre_tokenizer")))
         if not (byte_level or definition["model"].get("byte_fallback")):
             raise ValueError("it cannot spell every text. Use a byte-level BPE, such as openai-community/gpt2")
         definition = {
@@ -40,16 +50,35 @@ class Pretrained:
 
         vocabulary = definition["model"]["vocab"]
         ids = vocabulary if isinstance(vocabulary, dict) else {token: i for i, (token, _) in enumerate(vocabulary)}
-        alphabet = byte_alphabet()
-        pieces = {i: _spell(token, alphabet if byte_level else None) for token, i in ids.items()}
         added = definition.get("added_tokens") or []
-        pieces |= {token["id"]: b"" if token["special"] else token["content"].encode() for token in added}
-        special = {token["content"]: token["id"] for token in added if token["special"]}
+        pieces = _byte_level_pieces(ids, added) if byte_level else _fallback_pieces(ids, added, _space(definition))
+        # Text needs the byte tokens, even where a file marks them as special.
+        copies = Counter(piece for piece in pieces.values() if len(piece) == 1)
+        tokens = ids | {token["content"]: token["id"] for token in added}
+        spare = {token: i for token, i in tokens.items() if copies[pieces[i]] != 1 and not _BYTE.fullmatch(token)}
+        special = {token["content"]: token["id"] for token in added if token["special"] and token["content"] in spare}
         if BOS in ids:  # As in a file from `save_for_library`.
-            special[BOS], pieces[ids[BOS]] = ids[BOS], b""
-        self.bos_id: int = next((special[name] for name in _BOS_NAMES if name in special), max(pieces) + 1)
-        self.eos_id: int = next((special[name] for name in _EOS_NAMES if name in special), self.bos_id)
+            special[BOS] = ids[BOS]
+        usual = _ends(special, {}, max(pieces) + 1)
+
+        named = {}
+        for role, token in (declared or {}).items():
+            if token in spare:
+                named[role] = special[token] = spare[token]
+            else:
+                log.warning(
+                    "The tokenizer's %s, %r, is a single byte or not in its vocabulary, and is not used.", role, token
+                )
+        self.bos_id, self.eos_id = _ends(special, named, max(pieces) + 1)
         self.pieces = [pieces.get(i, b"") for i in range(max(*pieces, self.bos_id) + 1)]
+        for i in special.values():
+            self.pieces[i] = b""
+
+        # The library's model can make a special id from text, since its vocabulary holds them too.
+        plain = {piece: i for i, piece in enumerate(self.pieces)}
+        self._respelt = {} if declared is None else {i: _letters(pieces[i], plain) for i in special.values()}
+        leaks = any(self._respelt.keys() & encoding.ids for encoding in self._encode(list(special)))
+        self.fits_format_1 = usual == (self.bos_id, self.eos_id) and not leaks
         self._warned = False
 
     def definition(self) -> dict[str, Any]:
@@ -61,12 +90,14 @@ class Pretrained:
         ids: list[int] = []
         for (first, text), encoding in zip(texts, encodings, strict=True):
             found = encoding.ids
+            if not self._respelt.keys().isdisjoint(found):
+                found = [letter for i in found for letter in self._respelt.get(i, (i,))]
             ids += [self.bos_id] * first + found
             if not self._warned and b"".join(map(self.pieces.__getitem__, found)) != text.encode():
                 self._warned = True
                 log.warning(
                     "This tokenizer normalises or drops part of some texts, first in the one that begins %r. "
-                    "Their tokens do not add up to their bytes.",
+                    "Their tokens do not add up to their bytes, and the model never sees what is lost.",
                     text[:40],
                 )
         return np.array(ids, np.int32)
@@ -86,11 +117,16 @@ def _encoder(definition: dict[str, Any]) -> Callable[[list[str]], list[Any]]:
     return partial(tokenizer.encode_batch_fast, add_special_tokens=False)
 
 
-def _steps(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    if step is not None:
-        yield step
-        for inner in step.get("pretokenizers", ()):
-            yield from _steps(inner)
+def _ends(special: Mapping[str, int], named: Mapping[str, int], unused: int) -> tuple[int, int]:
+    """The ids that start and end a document. A tokenizer that names only its end token starts with that too."""
+    bos = next((special[name] for name in _BOS_NAMES if name in special), named.get("eos_token", unused))
+    bos = named.get("bos_token", bos)
+    return bos, named.get("eos_token", next((special[name] for name in _EOS_NAMES if name in special), bos))
+
+
+def _letters(piece: bytes, ids: Mapping[bytes, int]) -> list[int]:
+    """A piece as one ordinary token for each byte."""
+    return [ids[letter] for byte in piece if (letter := bytes([byte])) in ids]
 
 
 def _without_prefix(step: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -104,9 +140,30 @@ def _without_prefix(step: dict[str, Any] | None) -> dict[str, Any] | None:
     return {**step, "add_prefix_space": False} if "add_prefix_space" in step else step
 
 
-def _spell(token: str, alphabet: dict[str, bytes] | None) -> bytes:
-    if alphabet is not None:
-        return b"".join(alphabet.get(character) or character.encode() for character in token)
-    if re.fullmatch("<0x[0-9A-F]{2}>", token):
-        return bytes.fromhex(token[3:5])
-    return token.replace(_SPACE, " ").encode()
+def _byte_level_pieces(ids: Mapping[str, int], added: Sequence[dict[str, Any]]) -> dict[int, bytes]:
+    """An added token is plain text, unless the vocabulary has it too, as text in the byte alphabet."""
+    alphabet = byte_alphabet()
+    pieces = {i: b"".join(alphabet.get(letter) or letter.encode() for letter in token) for token, i in ids.items()}
+    for token in added:
+        piece = pieces.get(token["id"])
+        if piece is None or piece.decode(errors="ignore").encode() != piece:
+            pieces[token["id"]] = token["content"].encode()
+    return pieces
+
+
+def _fallback_pieces(ids: Mapping[str, int], added: Sequence[dict[str, Any]], space: str) -> dict[int, bytes]:
+    tokens = {i: token for token, i in ids.items()} | {token["id"]: token["content"] for token in added}
+    return {
+        i: bytes.fromhex(token[3:5]) if _BYTE.fullmatch(token) else token.replace(space, " ").encode()
+        for i, token in tokens.items()
+    }
+
+
+def _space(definition: dict[str, Any]) -> str:
+    """What the vocabulary writes for a space."""
+    for step in (*steps(definition["normalizer"]), *steps(definition["pre_tokenizer"])):
+        if step["type"] == "Metaspace":
+            return str(step["replacement"])
+        if step["type"] == "Replace" and " " in step["pattern"].values() and step["content"]:
+            return str(step["content"])
+    return "\u2581"

@@ -6,8 +6,8 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +16,8 @@ import tiktoken
 from numpy.typing import NDArray
 
 from .atomic import replacing
-from .errors import DataError, check_format
+from .end_tokens import CONFIG_FILES, declared
+from .errors import DataError, OutageError, check_format
 from .files import expand
 from .library_format import from_ranks
 from .pretrained import BOS, Pretrained
@@ -25,6 +26,7 @@ from .text import cut, repair
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+DECLARED_FORMAT = 2  # Only for a tokenizer from elsewhere that needs it, so that all others keep their digests.
 # A run of a million spaces overflows the regex engine in both libraries, and training is quadratic in a word's length.
 _ENCODE_CHARS = 1 << 16
 _TRAIN_CHARS = 1 << 12
@@ -38,23 +40,24 @@ class Tokenizer:
 
     def __init__(self, stored: dict[str, Any]) -> None:
         self._stored = stored
-        self._engine = _Tiktoken(stored) if stored["kind"] == "tiktoken" else Pretrained(stored["tokenizer"])
+        is_ours = stored["kind"] == "tiktoken"
+        self._engine = _Tiktoken(stored) if is_ours else Pretrained(stored["tokenizer"], stored.get("declared"))
         self.bos_id: int = self._engine.bos_id
         self.eos_id: int = self._engine.eos_id
         """The end-of-text token of a tokenizer from elsewhere. Without one, a text ends at the next BOS."""
         self.vocab_size: int = len(self._engine.pieces)
         self.token_bytes: NDArray[np.int32] = np.array([len(piece) for piece in self._engine.pieces], np.int32)
-        """The length of each id's text in bytes: 0 for special and unused ids."""
+        """The length of each id's text in bytes: 0 for special and unused ids. A normaliser can change their sum."""
 
     @classmethod
     def train(cls, documents: Iterable[str], vocab_size: int) -> Self:
         """Learns a vocabulary of exactly `vocab_size` ids, the last of them BOS. Too little text leaves some unused."""
         import rustbpe
 
-        if vocab_size < 257:
-            raise DataError(f"A vocabulary of {vocab_size} cannot hold the 256 bytes and BOS. Ask for 257 or more.")
+        if not isinstance(vocab_size, int | np.integer) or vocab_size < 257:
+            raise DataError(f"A vocabulary of {vocab_size!r} cannot hold the 256 bytes and BOS. Ask for 257 or more.")
         # rustbpe turns an exception from its iterator into its own, so the documents are read first.
-        pieces = [piece for text in documents for piece in cut(repair(text), _TRAIN_CHARS)]
+        pieces = [piece for text in _texts(documents) for piece in cut(text, _TRAIN_CHARS)]
         trainer = rustbpe.Tokenizer()
         trainer.train_from_iterator(iter(pieces), vocab_size - 1)
         ranked = sorted(trainer.get_mergeable_ranks(), key=lambda item: item[1])
@@ -70,34 +73,55 @@ class Tokenizer:
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], *, outage_seconds: float = 600.0) -> Self:
         """Takes a `tokenizer.json` (ours or the `tokenizers` library's), a folder with one, or a Hub model's name."""
+        if not isinstance(name, str | os.PathLike):
+            raise DataError(f"A tokenizer's name must be a string or a path, not of type {type(name).__name__}.")
         path = expand(name)
         if path.exists() or path.suffix == ".json":
             return cls.load(path / "tokenizer.json" if path.is_dir() else path)
         from .hub import Hub
 
-        return cls._parse(Hub(outage_seconds).read_model_file(str(name), "tokenizer.json"), str(name))
+        read = partial(Hub(outage_seconds).read_model_file, str(name))
+
+        def beside(file: str) -> bytes | None:
+            try:
+                return read(file)
+            except OutageError:
+                raise
+            except DataError:  # The repository has just given one file, so it lacks this one.
+                return None
+
+        return cls._parse(read("tokenizer.json"), str(name), beside)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads what `save` wrote, or a file of the `tokenizers` library."""
+        """Reads what `save` wrote, or a file of the `tokenizers` library with the settings beside it."""
+
+        def beside(name: str) -> bytes | None:
+            file = Path(path).with_name(name)
+            return file.read_bytes() if file.exists() else None
+
         try:
-            return cls._parse(Path(path).read_bytes(), str(path))
+            return cls._parse(Path(path).read_bytes(), str(path), beside)
         except OSError as error:
-            raise DataError(f"Cannot read the tokenizer {path}: {error.strerror}.") from error
+            raise DataError(f"Cannot read the tokenizer {error.filename or path}: {error.strerror}.") from error
 
     @classmethod
-    def _parse(cls, content: bytes, name: str) -> Self:
+    def _parse(cls, content: bytes, name: str, beside: Callable[[str], bytes | None]) -> Self:
         try:
             stored = json.loads(content)
             if "model" in stored:
-                return cls({"format": FORMAT, "kind": "tokenizers", "tokenizer": stored})
-            check_format(f"The tokenizer {name}", stored.get("format"), FORMAT)
+                plain = {"format": FORMAT, "kind": "tokenizers", "tokenizer": stored}
+                tokenizer = cls(plain | {"format": DECLARED_FORMAT, "declared": declared(stored, beside, name)})
+                if isinstance(tokenizer._engine, Pretrained) and tokenizer._engine.fits_format_1:
+                    tokenizer._stored = plain
+                return tokenizer
+            check_format(f"The tokenizer {name}", stored.get("format"), DECLARED_FORMAT)
             if stored.pop("digest") != _digest(stored):
                 raise ValueError("its content does not match its digest")
             return cls(stored)
         except json.JSONDecodeError as error:
             raise DataError(f"{name} is not a usable tokenizer: it is not valid JSON ({error}).") from error
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise DataError(f"{name} is not a usable tokenizer: {error}.") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -106,12 +130,20 @@ class Tokenizer:
             file.write(json.dumps({**self._stored, "digest": self.digest}).encode())
 
     def save_for_library(self, path: str | os.PathLike[str]) -> None:
-        """Writes a `tokenizer.json` from which the `tokenizers` library gets the ids that `encode` gives."""
+        """Writes a `tokenizer.json` from which the `tokenizers` library gets the ids that `encode` gives.
+
+        Start and end tokens that are not known by their names go in a `tokenizer_config.json`, unless one is there.
+        """
         with replacing(path) as file:
             file.write(json.dumps(self._engine.definition(), ensure_ascii=False).encode())
+        if self._stored.get("declared") and not (config := Path(path).with_name(CONFIG_FILES[0])).exists():
+            with replacing(config) as file:
+                file.write(json.dumps(self._stored["declared"]).encode())
 
     def spells_like(self, other: Self) -> bool:
-        """Whether every id means the same to both, however each is stored."""
+        """Whether every id means the same to both, or both come from one file, however each is stored."""
+        if "tokenizer" in self._stored and self._stored["tokenizer"] == other._stored.get("tokenizer"):
+            return True
         return (self.bos_id, self._engine.pieces) == (other.bos_id, other._engine.pieces)
 
     def __reduce__(self) -> tuple[type[Self], tuple[dict[str, Any]]]:
@@ -124,12 +156,17 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of a text, with no BOS."""
+        if not isinstance(text, str):
+            raise DataError(
+                f"encode takes one string, not {type(text).__name__}. Decode bytes first, and give a list of "
+                "strings to encode_documents."
+            )
         ids: list[int] = self.encode_documents([text])[1:].tolist()
         return ids
 
     def encode_documents(self, documents: Iterable[str]) -> NDArray[np.int32]:
         """The documents end to end, each after a BOS. Other threads run meanwhile."""
-        return self._engine.encode([repair(text) for text in documents])
+        return self._engine.encode(_texts(documents))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids. Special ids have none, and a broken character becomes U+FFFD."""
@@ -137,7 +174,13 @@ class Tokenizer:
 
     def decode_bytes(self, ids: Iterable[int]) -> bytes:
         """The exact bytes of some ids, which may end within a character."""
-        numbers = [int(i) for i in ids]
+        try:
+            given = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+            numbers = [int(i) for i in given]
+            if numbers != given:
+                raise ValueError("some are text or fractions")
+        except (TypeError, ValueError, OverflowError) as error:
+            raise DataError(f"Token ids must be one flat list of integers: {error}.") from None
         if wrong := [i for i in numbers if not 0 <= i < self.vocab_size]:
             raise DataError(f"Token id {wrong[0]} is outside the vocabulary of {self.vocab_size}.")
         return b"".join(self._engine.pieces[i] for i in numbers)
@@ -175,6 +218,16 @@ class _Tiktoken:
             )
         encoding: tiktoken.Encoding = self._local.encoding
         return encoding.encode_to_numpy(text, allowed_special=special, disallowed_special=())
+
+
+def _texts(documents: Iterable[str]) -> list[str]:
+    if isinstance(documents, str | bytes) or not isinstance(documents, Iterable):
+        raise DataError(f"documents must be a list of strings, not of type {type(documents).__name__}.")
+    texts = list(documents)
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise DataError(f"documents must be a list of strings, but item {index} is of type {type(text).__name__}.")
+    return [repair(text) for text in texts]
 
 
 def _digest(stored: dict[str, Any]) -> str:
