@@ -3,6 +3,7 @@ import dataclasses
 import itertools
 import random
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from hydra_jax.compilation import REPEATABLE
 from hydra_jax.data import Tokenizer
 from hydra_jax.inference import generation
 from hydra_jax.inference.continuation import continuations
-from hydra_jax.inference.sampling import Sampler
+from hydra_jax.inference.sampling import Sampler, gumbel_rows
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model import LanguageModel
 
@@ -99,6 +100,38 @@ def test_a_prompt_gives_the_same_greedy_tokens_alone_as_in_a_batch_of_other_leng
     rng = np.random.default_rng(0)
     prompts = [rng.integers(0, 288, length).tolist() for length in (1, 2, 23, 65)]
     assert model.generate_tokens(prompts, 20) == [model.generate_tokens([prompt], 20)[0] for prompt in prompts]
+
+
+def test_a_rows_noise_is_that_of_one_draw_for_all_rows():
+    key, rows = jax.random.key(3), np.int32([40, 0, 7, 7])
+    np.testing.assert_array_equal(gumbel_rows(key, rows, 288), jax.random.gumbel(key, (41, 288))[rows])
+    near, far = gumbel_rows(key, np.int32([1, 1 + 2**24]), 256)  # Their flat indices differ by 2**32.
+    assert (near != far).all()
+
+
+def test_prompts_give_the_same_samples_in_several_batches_as_in_one(model, monkeypatch):
+    texts = ["the", PROMPT, "the", "the"]
+    prompts = [model.tokenizer.encode_documents([text]) for text in texts]
+    sampler, bos = Sampler.checked(288, 3.0, None, 1.0, 5), model.tokenizer.bos_id
+    (whole,) = generation.generate(model.module, prompts, 12, sampler, bos=bos)
+    monkeypatch.setattr(generation, "batches", lambda _: [[2], [1, 3, 3, 3], [0]])  # Shapes that other tests compile.
+    assert model.generate_tokens(prompts, 12, 3.0, seed=5) == whole.tolist()
+    wanted = [model.tokenizer.decode(itertools.takewhile(bos.__ne__, ids)) for ids in whole.tolist()]
+    assert model.generate(texts, 12, 3.0, seed=5) == wanted
+    assert len({wanted[0], wanted[2], wanted[3]}) > 1
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [[5] * 1000 + [50_000], [1] * 5000, [3000] * 300, list(range(1, 9000, 7)), [2**n for n in range(20)], [9, 10**6]],
+)
+def test_batches_are_bounded_and_their_work_follows_the_prompts(lengths):
+    batches = list(generation.batches([range(length) for length in lengths]))
+    assert sorted(row for batch in batches for row in set(batch)) == list(range(len(lengths)))
+    shapes = [(len(batch), max(lengths[row] for row in batch)) for batch in batches]
+    assert all(rows <= 128 and rows * min(longest, 1024) <= 2**16 and rows.bit_count() == 1 for rows, longest in shapes)
+    assert sum(rows * longest for rows, longest in shapes) < 2 * sum(lengths)
+    assert len(batches) <= len(lengths) / 64 + 10
 
 
 def test_blocks_do_not_change_the_samples(model):
@@ -186,6 +219,17 @@ def test_a_text_ends_at_the_end_of_text_token_of_a_tokenizer_from_elsewhere(mode
     assert TrainedModel(model.module, other, model.length).generate([PROMPT], 12) == [wanted]
 
 
+def test_a_text_ends_at_bos_and_the_device_stops_there(model):
+    """Any token that the model does write can play BOS."""
+    other = copy.copy(model.tokenizer)
+    (ids,) = model.generate_tokens([[other.bos_id, *other.encode(PROMPT)]], 12)
+    other.bos_id = next(token for token in ids[2:] if token not in other.encode(PROMPT))
+    ending = TrainedModel(model.module, other, model.length)
+    (ids,) = ending.generate_tokens([[other.bos_id, *other.encode(PROMPT)]], 12)
+    assert other.eos_id not in ids
+    assert ending.generate([PROMPT], 10**9) == [other.decode(ids[: ids.index(other.bos_id)])]
+
+
 def test_each_row_ends_at_its_own_stop(model):
     prompts = [PROMPT, "the state", "what each token", "wrote and slowly"]
     stop = ["ote a", "naï", "each"]
@@ -211,6 +255,14 @@ def test_the_command_takes_every_setting(model, finished_run, capsys):
     flags += ["--prompt", PROMPT, f"--stop={text[20:40]}", "--stop", "never seen"]
     assert main(["generate", "--checkpoint", finished_run[0].out, *flags]) == 0
     assert capsys.readouterr().out == text[:20] + "\n"
+
+
+@pytest.mark.parametrize(("terminal", "wanted"), [(True, "a\\x1b[2J\n\tb\n"), (False, "a\x1b[2J\n\tb\n")])
+def test_the_command_spells_out_control_codes_only_in_a_terminal(finished_run, capsys, monkeypatch, terminal, wanted):
+    monkeypatch.setattr(TrainedModel, "stream", lambda *_, **__: ["a\x1b", "[2J\n\tb"])
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    assert main(["generate", "--checkpoint", finished_run[0].out]) == 0
+    assert capsys.readouterr().out == wanted
 
 
 @pytest.mark.parametrize(

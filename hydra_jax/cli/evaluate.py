@@ -8,6 +8,7 @@ from typing import Any
 from hydra_jax import data
 from hydra_jax.cli.parsing import ModelFlags, parse
 from hydra_jax.cli.printing import print_fields
+from hydra_jax.console import printable
 from hydra_jax.data import inspection
 from hydra_jax.data.files import left_out_lines, summary
 from hydra_jax.errors import HydraError
@@ -52,9 +53,8 @@ def _score_text(flags: _Eval, source: str) -> dict[str, Any]:
     left_out: dict[str, str] = {}
     files = inspection.evaluation_files(source, config, left_out)
     model = flags.load(decodes=False)
-    print(
-        f"Scoring all of {summary([file for file, _ in files])}.", *left_out_lines(left_out), sep="\n", file=sys.stderr
-    )
+    for line in (f"Scoring all of {summary([file for file, _ in files])}.", *left_out_lines(left_out)):
+        print(printable(line), file=sys.stderr)
     return dataclasses.asdict(model.evaluate(inspection.documents_in(files, source), flags.batch))
 
 

@@ -1,10 +1,12 @@
 """The `generate` command."""
 
 import dataclasses
+import sys
 
 import tyro
 
 from hydra_jax.cli.parsing import ModelFlags, parse
+from hydra_jax.console import printable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,5 +41,5 @@ def run(arguments: list[str]) -> None:
         stop=flags.stop,
     )
     for piece in pieces:
-        print(piece, end="", flush=True)
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)  # A file gets the exact text.
     print()

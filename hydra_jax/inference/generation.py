@@ -17,6 +17,9 @@ from hydra_jax.model_config import MATRICES
 from pallas_kernels.temporal_memory import Regions
 
 PIECES = (64, 256, 1024)  # The only lengths that a prefill compiles for.
+MAX_ROWS = 128
+MAX_PIECE_TOKENS = 1 << 16  # In all the rows of one piece, which sets a prefill's memory.
+FREE_PADDING = 1 << 13  # Reading this many tokens costs less than another batch would.
 MAX_BLOCK = 128
 NO_TOKEN = -1
 DECODING = REPEATABLE | {
@@ -34,6 +37,23 @@ class Context(NamedTuple):
     regions: Regions | None
 
 
+def batches(prompts: Sequence[NDArray[np.int32]]) -> Iterator[list[int]]:
+    """The prompts' indices, in batches of bounded size and similar length.
+
+    If one batch cannot hold them all, each has a power of two of rows, so that few shapes compile. The last repeats
+    prompts to get there.
+    """
+    widths = np.array([max(sum(_pieces(len(ids))), PIECES[0]) for ids in prompts])
+    waiting = np.argsort(-widths, kind="stable")
+    while len(waiting):
+        own = widths[waiting[:MAX_ROWS]][: MAX_PIECE_TOKENS // min(widths[waiting[0]], PIECES[-1])]
+        count = int(np.sum(np.cumsum(own[0] - own) <= np.cumsum(own) // 2 + FREE_PADDING))
+        if count < len(prompts):
+            count = 1 << ((count - 1).bit_length() if count == len(waiting) else count.bit_length() - 1)
+        yield sorted(np.resize(waiting[:count], count).tolist())
+        waiting = waiting[count:]
+
+
 def generate(
     model: LanguageModel,
     prompts: Sequence[NDArray[np.int32]],
@@ -46,7 +66,7 @@ def generate(
 ) -> Iterator[NDArray[np.int32]]:
     """Up to `count` new ids after each prompt, as arrays of [rows, at most `block`]. Each is computed when asked for.
 
-    `bos` starts a document. The ids stop early once every row has had one of `ends`.
+    The prompts run as one batch. `bos` starts a document. The ids stop early once every row has had one of `ends`.
     """
     if not prompts or not count:
         return
@@ -77,14 +97,19 @@ def narrowed(model: LanguageModel) -> LanguageModel:
 def prefill(model: LanguageModel, prompts: Sequence[NDArray[np.int32]], bos: int) -> Context:
     """The context whose newest tokens are the prompts' last."""
     # With the padding and the odd piece on the left, a prompt is cut at the same places whatever else is in the batch.
-    whole, rest = divmod(max(map(len, prompts)) - 1, PIECES[-1])
-    sizes = [min(size for size in PIECES if size >= rest)] * bool(rest) + [PIECES[-1]] * whole
+    sizes = _pieces(max(map(len, prompts)))
     tokens = np.stack([np.pad(ids, (sum(sizes) + 1 - len(ids), 0), constant_values=NO_TOKEN) for ids in prompts])
     starts = (tokens == bos) | np.pad(tokens[:, :-1] == NO_TOKEN, ((0, 0), (1, 0)), constant_values=True)
     context: Context = _begin(model, tokens[:, -1], starts[:, -1])
     for size, stop in zip(sizes, np.cumsum(sizes), strict=True):
         context = _read(model, context, tokens[:, stop - size : stop], starts[:, stop - size : stop])
     return context
+
+
+def _pieces(length: int) -> list[int]:
+    """The sizes in which all but the last token of a prompt are read."""
+    whole, rest = divmod(length - 1, PIECES[-1])
+    return [min(size for size in PIECES if size >= rest)] * bool(rest) + [PIECES[-1]] * whole
 
 
 def step(model: LanguageModel, context: Context) -> tuple[Float[Array, "rows vocab"], States, Regions | None]:

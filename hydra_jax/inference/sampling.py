@@ -6,6 +6,8 @@ from typing import NamedTuple, Self, SupportsFloat, SupportsIndex
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import threefry_2x32
 from jaxtyping import Array, Float, Int
 
 from hydra_jax.errors import HydraError
@@ -21,12 +23,14 @@ class Sampler(NamedTuple):
         temperature: Zero is greedy.
         cutoffs: Top-k and top-p. None leaves their sort out of the program.
         seed: With a token's index, it fixes the noise.
+        rows: Each row's place among all the prompts of a call, which gives it its own noise. None counts from 0.
     """
 
     vocab: int
     temperature: float
     cutoffs: tuple[int, float] | None
     seed: int
+    rows: Int[np.ndarray, " rows"] | None = None
 
     @classmethod
     def checked(cls, vocab: int, temperature: float, top_k: int | None, top_p: float, seed: int) -> Self:
@@ -50,8 +54,24 @@ class Sampler(NamedTuple):
         logits = (logits - logits.max(axis=1, keepdims=True)) / jnp.maximum(self.temperature, 1 / TEMPERATURE_LIMIT)
         if self.cutoffs is not None:
             logits = jnp.where(logits >= _least_kept(logits, *self.cutoffs), logits, -jnp.inf)
-        noise = jax.random.gumbel(jax.random.fold_in(jax.random.key(self.seed), index), logits.shape, logits.dtype)
+        rows = jnp.arange(len(logits)) if self.rows is None else jnp.asarray(self.rows)
+        noise = gumbel_rows(
+            jax.random.fold_in(jax.random.key(self.seed, impl="threefry2x32"), index), rows, logits.shape[1]
+        )
         return jnp.argmax(logits + jnp.where(self.temperature > 0, noise, 0), axis=1).astype(jnp.int32)
+
+
+def gumbel_rows(key: Array, rows: Int[Array, " rows"], width: int) -> Float[Array, "rows width"]:
+    """These rows of `jax.random.gumbel(key, (any, width))`, without the others, so that batching changes no sample.
+
+    JAX hashes each element's 64-bit flat index with the key, and takes the top 23 bits as a fraction.
+    """
+    row, size = rows.astype(jnp.uint32)[:, None], jnp.uint32(width)
+    low = row * size + jnp.arange(width, dtype=jnp.uint32)[None]
+    high = jax.lax.mulhi(row, size) + (low < row * size).astype(jnp.uint32)
+    first, second = threefry_2x32(jax.random.key_data(key), jnp.stack([high, low]))
+    uniform = ((first ^ second) >> 9).astype(jnp.float32) / 2**23
+    return -jnp.log(-jnp.log(jnp.maximum(uniform, jnp.finfo(jnp.float32).tiny)))
 
 
 def _least_kept(logits: Float[Array, "rows vocab"], top_k: int, top_p: float) -> Float[Array, "rows 1"]:

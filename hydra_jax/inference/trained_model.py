@@ -66,7 +66,7 @@ class TrainedModel:
         """Continues each prompt as the start of a document, for `max_tokens` or until the model ends it.
 
         Args:
-            prompts: The texts, which run as one batch.
+            prompts: Any number of texts. Those of similar length run together.
             max_tokens: Most tokens to add to each.
             temperature: Divides the logits. Zero is greedy.
             top_k: Samples among only this many of the likeliest tokens.
@@ -75,8 +75,10 @@ class TrainedModel:
             stop: A continuation ends just before the first of these that it completes.
         """
         sampler = self._text_sampler(temperature, top_k, top_p, seed)
-        blocks = self._texts(prompts, max_tokens, sampler, stop, streaming=False)
-        return ["".join(pieces) for pieces in zip(*blocks, strict=True)]
+        texts: dict[int, str] = {}
+        for rows, blocks in self._texts(prompts, max_tokens, sampler, stop, streaming=False):
+            texts.update(zip(rows, map("".join, zip(*blocks, strict=True)), strict=True))
+        return [texts[row] for row in range(len(texts))]
 
     def stream(
         self,
@@ -93,7 +95,8 @@ class TrainedModel:
         if not isinstance(prompt, str):
             raise HydraError(f"prompt must be one string, not of type {type(prompt).__name__}.")
         sampler = self._text_sampler(temperature, top_k, top_p, seed)
-        return (piece for (piece,) in self._texts([prompt], max_tokens, sampler, stop, streaming=True) if piece)
+        ((_, blocks),) = self._texts([prompt], max_tokens, sampler, stop, streaming=True)
+        return (piece for (piece,) in blocks if piece)
 
     def generate_tokens(
         self,
@@ -110,8 +113,10 @@ class TrainedModel:
         if not isinstance(prompts, Iterable):
             raise HydraError(f"prompts must be a list of lists of ids, not of type {type(prompts).__name__}.")
         ids = [self._ids(prompt, "Each prompt", ["length"]) for prompt in prompts]
-        blocks = list(generation.generate(self.module, ids, _count(max_tokens), sampler, bos=self._bos))
-        return np.hstack(blocks).tolist() if blocks else [[] for _ in ids]
+        new: dict[int, list[int]] = {}
+        for rows, blocks in self._batches(ids, _count(max_tokens), sampler):
+            new.update(zip(rows, np.hstack([np.empty((len(rows), 0), np.int32), *blocks]).tolist(), strict=True))
+        return [new[row] for row in range(len(ids))]
 
     def trace_memory(self, text: str) -> memory_trace.MemoryTrace:
         """What the memory sees, recalls and saves at each token of one document. Each new length compiles."""
@@ -140,17 +145,29 @@ class TrainedModel:
 
     def _texts(
         self, prompts: Sequence[str], max_tokens: int, sampler: Sampler, stop: Sequence[str], *, streaming: bool
-    ) -> Iterator[list[str]]:
-        """Checks the arguments now, and then gives each row's new text block by block."""
+    ) -> Iterator[tuple[list[int], Iterator[list[str]]]]:
+        """Each batch's prompts by index, and their new text block by block."""
         tokenizer, bos, stop = self.require_tokenizer(), self._bos, list(_strings(stop, "stop"))
         if "" in stop:
             raise HydraError("A stop string must not be empty, or it would end every text at once. Leave it out.")
         encoded = ([bos, *tokenizer.encode(prompt)] for prompt in _strings(prompts, "prompts"))
         ids = [self._ids(prompt, "Each prompt", ["length"]) for prompt in encoded]
         block = WATCHED_BLOCK if streaming or stop else generation.MAX_BLOCK
-        ends = bos, tokenizer.eos_id
-        blocks = generation.generate(self.module, ids, _count(max_tokens), sampler, bos=bos, ends=ends, block=block)
-        return continuations(blocks, len(ids), tokenizer, stop)
+        for rows, blocks in self._batches(ids, _count(max_tokens), sampler, (bos, tokenizer.eos_id), block):
+            yield rows, continuations(blocks, len(rows), tokenizer, stop)
+
+    def _batches(
+        self,
+        prompts: list[NDArray[np.int32]],
+        count: int,
+        sampler: Sampler,
+        ends: tuple[int, int] = (generation.NO_TOKEN, generation.NO_TOKEN),
+        block: int = generation.MAX_BLOCK,
+    ) -> Iterator[tuple[list[int], Iterator[NDArray[np.int32]]]]:
+        """Each batch's prompts by index, and their new ids block by block."""
+        for rows in generation.batches(prompts):
+            batch, own = [prompts[row] for row in rows], sampler._replace(rows=np.array(rows, np.int32))
+            yield rows, generation.generate(self.module, batch, count, own, bos=self._bos, ends=ends, block=block)
 
     def _ids(self, tokens: ArrayLike, name: str, axes: list[str]) -> NDArray[np.int32]:
         """Checks ids on the host, since a device would silently clamp one that is out of range."""
