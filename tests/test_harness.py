@@ -13,12 +13,14 @@ import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.cli import main
 from hydra_jax.data import Tokenizer
+from hydra_jax.inference import scoring
 from hydra_jax.inference.trained_model import TrainedModel
 
 lm_eval = pytest.importorskip("lm_eval")
 
 import datasets  # noqa: E402
 from lm_eval.api.instance import Instance  # noqa: E402
+from lm_eval.api.model import CachingLM  # noqa: E402
 from lm_eval.tasks import TaskManager, manager  # noqa: E402
 
 from hydra_jax.inference.harness import HarnessModel  # noqa: E402
@@ -189,6 +191,52 @@ def test_one_call_gives_the_metrics_of_tasks_and_groups_and_never_forks(model, f
     assert result["read"]["bits_per_byte_stderr"] is None
     assert result["guess"]["perplexity_stderr"] > 0
     assert "DISABLE_MULTIPROC" not in os.environ
+
+
+def test_a_perplexity_that_overflows_loses_no_other_result(finished_run, tmp_path, capsys, caplog):
+    """Text without spaces is one word. One perplexity is finite, but its standard error squares it."""
+    rng = random.Random(0)
+    rolling = {"output_type": "loglikelihood_rolling"}
+    guess = {"output_type": "loglikelihood", "metric_list": [{"metric": "acc"}, {"metric": "perplexity"}]}
+    model = hydra_jax.load(finished_run[0].out)
+    word = "".join(rng.choices("記憶状態海港", k=300))
+    scores = ask(model, "loglikelihood_rolling", *[(word[:size],) for size in range(60)])
+    large = next(word[:size] for size, score in enumerate(scores) if score < -450)
+    tasks = {"word": (rolling, [word]), "huge": (guess, [word, word]), "large": (guess, [large, large + "記"])}
+    for name, (fields, texts) in (tasks | {"plain": (rolling, TEXTS)}).items():
+        (data := tmp_path / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        source = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}, "test_split": "test"}
+        task = {"task": name, "doc_to_text": "", "doc_to_target": "text"} | source | fields
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(task))
+    flags = ["--tasks", *tasks, "plain", "--include-path", str(tmp_path), f"--batch={BATCH}", "--json"]
+    assert main(["eval", "--checkpoint", finished_run[0].out, *flags]) == 0
+    result = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+    assert result["word"]["word_perplexity"] is result["huge"]["perplexity"] is None
+    assert result["word"]["bits_per_byte"] == pytest.approx(model.evaluate([word], BATCH).bpb)
+    assert result["plain"]["bits_per_byte"] == pytest.approx(model.evaluate(TEXTS, BATCH).bpb)
+    assert result["huge"]["acc"] == 0
+    assert result["large"]["perplexity"] > 1e195
+    assert "of word are too large for a float, and have no value: word_perplexity" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["loglikelihood", "loglikelihood_rolling", "generate_until"])
+def test_an_interrupted_evaluation_resumes_from_the_cache(model, kind, tmp_path):
+    second = {"loglikelihood": (" the",), "generate_until": ({"until": ["\n"], "max_gen_toks": 4},)}.get(kind, ())
+    arguments = [(shuffled_words(3 + index, index), *second) for index in range(20)]
+    requests = [Instance(kind, {}, args, 0) for args in arguments]
+    owner, name = (model, "generate") if kind == "generate_until" else (scoring, "_score_batch")
+    with mock.patch.object(owner, name, wraps=getattr(owner, name)) as work:
+        wanted, whole = ask(model, kind, *arguments), work.call_count
+        cached = CachingLM(HarnessModel(model, BATCH), str(tmp_path / "cache.db"))
+        work.side_effect = [mock.DEFAULT] * (whole - 1) + [KeyboardInterrupt]
+        with pytest.raises(KeyboardInterrupt):
+            getattr(cached, kind)(requests)
+        cached.dbdict.close()
+        work.reset_mock(side_effect=True)
+        cached = CachingLM(HarnessModel(model, BATCH), str(tmp_path / "cache.db"))
+        assert getattr(cached, kind)(requests) == [pytest.approx(answer, abs=1e-3) for answer in wanted]
+        cached.dbdict.close()
+        assert 0 < work.call_count < whole / 2
 
 
 def test_eval_prints_one_object_and_all_else_on_stderr(finished_run, folder, capsys):

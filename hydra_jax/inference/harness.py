@@ -14,6 +14,7 @@ from rich.progress import Progress
 from hydra_jax.console import stderr_console
 from hydra_jax.errors import HydraError
 from hydra_jax.inference import scoring
+from hydra_jax.inference.rows import SPARE_ROWS
 from hydra_jax.inference.trained_model import TrainedModel
 
 try:
@@ -29,7 +30,10 @@ log = logging.getLogger(__name__)
 
 
 class HarnessModel(LM):  # type: ignore[misc]
-    """What `lm_eval.simple_evaluate` takes as its `model`. It runs `batch` rows at a time, and truncates nothing."""
+    """What `lm_eval.simple_evaluate` takes as its `model`. It runs `batch` rows at a time, and truncates nothing.
+
+    Each answer goes to the harness's cache as soon as it is known, so an evaluation with `use_cache` resumes.
+    """
 
     def __init__(self, model: TrainedModel, batch: int = 8) -> None:
         super().__init__()
@@ -44,11 +48,19 @@ class HarnessModel(LM):  # type: ignore[misc]
         Context and continuation are tokenized as one text, and every token that holds a byte of the continuation
         counts. So do tokens of the context's trailing whitespace, as in the harness's own models.
         """
-        return self._score([request.args for request in requests])
+        answers = [(0.0, True)] * len(requests)
+        for index, answer in self._score([request.args for request in requests]):
+            answers[index] = answer
+            self.cache_hook.add_partial("loglikelihood", requests[index].args, answer)
+        return answers
 
     def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
         """Each whole text's log-probability."""
-        return [total for total, _ in self._score([("", request.args[0]) for request in requests])]
+        totals = [0.0] * len(requests)
+        for index, (total, _) in self._score([("", request.args[0]) for request in requests]):
+            totals[index] = total
+            self.cache_hook.add_partial("loglikelihood_rolling", requests[index].args, total)
+        return totals
 
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:
         """Each context's continuation, up to its first stop string."""
@@ -56,28 +68,31 @@ class HarnessModel(LM):  # type: ignore[misc]
         # Contexts of similar length share a batch, which is padded to the longest.
         for index, request in sorted(enumerate(requests), key=lambda item: -len(item[1].args[0])):
             alike[json.dumps(request.args[1], sort_keys=True)].append(index)
-        batches = []
+        batches, rows = [], min(self._batch, max(len(requests), SPARE_ROWS))
         for indices in alike.values():
             options = _generation_options(requests[indices[0]].args[1])
-            batches += [(indices[at : at + self._batch], options) for at in range(0, len(indices), self._batch)]
+            batches += [(indices[at : at + rows], options) for at in range(0, len(indices), rows)]
 
         texts: dict[int, str] = {}
         with _progress("Generating", len(requests)) as advance:
             for indices, options in batches:
                 # A short batch repeats its prompts, to keep the compiled shape. The harness has seeded `random`.
-                prompts = [requests[indices[row % len(indices)]].args[0] for row in range(self._batch)]
+                prompts = [requests[indices[row % len(indices)]].args[0] for row in range(rows)]
                 new = self._model.generate(prompts, seed=random.randrange(2**31), **options)
-                texts.update(zip(indices, new, strict=False))
+                for index, text in zip(indices, new, strict=False):
+                    texts[index] = text
+                    self.cache_hook.add_partial("generate_until", requests[index].args, text)
                 advance(len(indices))
         return [texts[index] for index in range(len(requests))]
 
-    def _score(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
+    def _score(self, pairs: Sequence[tuple[str, str]]) -> Iterator[tuple[int, tuple[float, bool]]]:
+        """Each pair's index and answer, as it is finished. A pair with no tokens has none."""
         edges = {context: self._edges(context) for context in {context for context, _ in pairs}}
         totals, greedy, done = [0.0] * len(pairs), [True] * len(pairs), [0] * len(pairs)
         parts = scoring.score(self._model.module, self._tokenizer, map("".join, pairs), self._batch, self._model.length)
         size = sum(len(text.encode(errors="replace")) for pair in pairs for text in pair)
         with _progress("Scoring", size) as advance:
-            for index, tokens, losses, likeliest in parts:
+            for index, tokens, losses, likeliest, last in parts:
                 sizes = self._tokenizer.token_bytes[tokens]
                 ends = done[index] + np.cumsum(sizes)
                 words_end, context_end = edges[pairs[index][0]]
@@ -86,7 +101,8 @@ class HarnessModel(LM):  # type: ignore[misc]
                 greedy[index] &= bool(likeliest[counted].all())
                 done[index] = int(ends[-1])
                 advance(int(sizes.sum()))
-        return list(zip(totals, greedy, strict=True))
+                if last:
+                    yield index, (totals[index], greedy[index])
 
     def _edges(self, context: str) -> tuple[int, int]:
         """The bytes of a context without and with its trailing whitespace, as the tokenizer spells them."""

@@ -14,6 +14,7 @@ from hydra_jax.data.text import cut
 LOOKAHEAD_CHARS = 1 << 24
 DOCUMENT_CHARS = 128  # What holding a document costs besides its text, so that tiny ones cannot pile up.
 PIECE_CHARS = 1 << 16  # The tokenizer cuts here too, so the pieces' ids are those of the whole.
+SPARE_ROWS = 64  # Up to this many rows are kept even for fewer documents, so that one program serves every call.
 LONG_ROWS = 64  # A document with this many rows' worth of characters takes longer to score than a program to compile.
 
 
@@ -31,6 +32,12 @@ class Batch(NamedTuple):
     inputs: NDArray[np.int32]
     targets: NDArray[np.int32]
     spans: list[Span]
+    last: list[bool]
+    """Whether each span ends its document."""
+
+
+type _Run = tuple[int, NDArray[np.int32], bool]
+"""A document's number, some of its ids, and whether they are its last."""
 
 
 class Backlog:
@@ -54,9 +61,10 @@ class Backlog:
         return index, text
 
     def useful_rows(self, length: int) -> int:
-        """All the rows, unless the others would stay empty for most of one long document."""
+        """All the rows, unless the others would stay empty: for lack of documents, or beside a long one."""
+        rows = min(self._rows, max(len(self._held), SPARE_ROWS))
         longest = len(self._held[0][2]) if self._held and self._read_all else 0
-        return min(self._rows, math.ceil(self._chars / longest)) if longest > LONG_ROWS * length else self._rows
+        return min(rows, math.ceil(self._chars / longest)) if longest > LONG_ROWS * length else rows
 
     def _read_ahead(self) -> None:
         while len(self._held) < self._rows or self._chars + DOCUMENT_CHARS * len(self._held) < LOOKAHEAD_CHARS:
@@ -72,39 +80,39 @@ def lay_out(backlog: Backlog, tokenizer: Tokenizer, rows: int, length: int, *, u
     """Batches in which each token of a document is a target once. No document starts after `until` tokens a row."""
     elapsed = 0
 
-    def pieces() -> Iterator[tuple[int, NDArray[np.int32]]]:
+    def pieces() -> Iterator[_Run]:
         """One row's documents, in runs of ids that begin with the id before their first target."""
         while backlog and elapsed < until:
             index, text = backlog.pop()
-            before = tokenizer.bos_id
+            ids = np.array([tokenizer.bos_id], np.int32)
             for piece in cut(text, PIECE_CHARS):
-                ids = tokenizer.encode_documents([piece])
-                ids[0] = before
-                before = ids[-1]
-                yield index, ids
+                following = tokenizer.encode_documents([piece])
+                if len(following) > 1:  # A normaliser can drop a whole piece, so the last is known only afterwards.
+                    yield index, ids, False
+                    following[0], ids = ids[-1], following
+            yield index, ids, True
 
     lanes = [_cut_rows(pieces(), length) for _ in range(rows)]
     while True:
         inputs, targets = np.full((2, rows, length), tokenizer.bos_id, np.int32)
-        spans = []
+        spans, last = [], []
         for row, lane in enumerate(lanes):
-            for index, columns, ids in next(lane, ()):
+            for columns, (index, ids, ends) in next(lane, ()):
                 inputs[row, columns], targets[row, columns] = ids[:-1], ids[1:]
                 spans.append(Span(index, row, columns))
+                last.append(ends)
         if not spans:
             return
-        yield Batch(inputs, targets, spans)
+        yield Batch(inputs, targets, spans, last)
         elapsed += length
 
 
-def _cut_rows(
-    pieces: Iterable[tuple[int, NDArray[np.int32]]], length: int
-) -> Iterator[list[tuple[int, slice, NDArray[np.int32]]]]:
+def _cut_rows(pieces: Iterable[_Run], length: int) -> Iterator[list[tuple[slice, _Run]]]:
     """What each successive row holds. Only the last can be short."""
     parts, filled = [], 0
-    for index, ids in pieces:
+    for index, ids, last in pieces:
         while count := min(len(ids) - 1, length - filled):
-            parts.append((index, slice(filled, filled + count), ids[: count + 1]))
+            parts.append((slice(filled, filled + count), (index, ids[: count + 1], last and count == len(ids) - 1)))
             ids, filled = ids[count:], filled + count
             if filled == length:
                 yield parts

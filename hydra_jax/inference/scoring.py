@@ -34,6 +34,8 @@ class Scores(NamedTuple):
     """In nats."""
     greedy: NDArray[np.bool_]
     """Whether each token was the likeliest."""
+    last: bool
+    """Whether they end the document."""
 
 
 def score(
@@ -45,8 +47,8 @@ def score(
     # A batch is read only after the next is launched, so the device works while the host tokenizes.
     for batch, verdicts in _one_behind(launched):
         losses, greedy = np.asarray(verdicts[0], np.float64), np.asarray(verdicts[1])
-        for document, row, columns in batch.spans:
-            yield Scores(document, batch.targets[row, columns], losses[row, columns], greedy[row, columns])
+        for (document, row, columns), last in zip(batch.spans, batch.last, strict=True):
+            yield Scores(document, batch.targets[row, columns], losses[row, columns], greedy[row, columns], last)
 
 
 def check_batch(rows: int) -> None:

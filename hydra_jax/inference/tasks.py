@@ -2,18 +2,23 @@
 
 import contextlib
 import difflib
+import logging
 import math
 import numbers
 import os
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from hydra_jax.data.files import expand
 from hydra_jax.errors import HydraError
 from hydra_jax.inference import harness
 from hydra_jax.inference.trained_model import TrainedModel
+
+log = logging.getLogger(__name__)
 
 RESAMPLES = 10_000  # For a standard error with no formula. The harness's 100,000 are slow in one process.
 
@@ -48,8 +53,9 @@ def evaluate_tasks(
             raise HydraError(f"{name} must be an integer, {least} or more, not {value!r}.")
     subject = harness.HarnessModel(model, batch)
     manager = _find(tasks, include_path)
+    manager.load = _surviving_overflow(manager.load)
     try:
-        with _without_forking():
+        with _without_forking(), np.errstate(over="ignore", invalid="ignore"):
             report = lm_eval.simple_evaluate(
                 subject,
                 tasks=list(tasks),
@@ -67,7 +73,49 @@ def evaluate_tasks(
             f"The harness cannot run {', '.join(tasks)}. Check the task's definition, and that its data is in reach. "
             f"{type(error).__name__}: {error}"
         ) from error
+    for name, fields in report["results"].items():
+        if endless := [key.removesuffix(",none") for key, value in fields.items() if value == math.inf]:
+            log.warning(
+                "These metrics of %s are too large for a float, and have no value: %s.", name, ", ".join(endless)
+            )
     return {name: _metrics(fields, report["n-shot"].get(name)) for name, fields in report["results"].items()}
+
+
+class _Aggregation:
+    """A task's aggregation that gives infinity where it would raise OverflowError, which ends the whole evaluation.
+
+    It equals the function that it wraps, because the harness chooses a standard error by comparing functions.
+    """
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+        self.__name__ = getattr(function, "__name__", "")
+
+    def __call__(self, items: Any) -> Any:
+        try:
+            value = self._function(items)
+        except OverflowError:
+            value = math.inf
+        # A standard error squares the value, and Python's own float would raise there.
+        return np.float64(value) if isinstance(value, float) else value
+
+    def __eq__(self, other: object) -> bool:
+        return self._function == other
+
+    def __hash__(self) -> int:
+        return hash(self._function)
+
+
+def _surviving_overflow(load: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A task manager's `load`, whose tasks use `_Aggregation`."""
+
+    def guarded(names: Any) -> Any:
+        loaded = load(names)
+        for task in loaded["tasks"].values():
+            task.aggregation = lambda own=task.aggregation: {name: _Aggregation(f) for name, f in own().items()}
+        return loaded
+
+    return guarded
 
 
 @contextlib.contextmanager
