@@ -17,10 +17,12 @@ from scoring_cases import BATCH, from_logits, shuffled_words
 import hydra_jax
 from hydra_jax import HydraError, htm
 from hydra_jax.cli import main
+from hydra_jax.data import Tokenizer
 from hydra_jax.inference import rows, scoring
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model import LanguageModel
-from hydra_jax.model.language_model import assemble, outline
+from hydra_jax.model.language_model import assemble, outline, weights_of
+from hydra_jax.training.validation import validate
 from pallas_kernels import backends
 
 REPEATED = shuffled_words(20) * 2  # Each half is longer than a row of 32, so only a carried memory sees the repeat.
@@ -55,6 +57,7 @@ def assert_scores_follow_the_logits(model, documents):
         own = [part for part in parts if part.document == index]
         assert [token for part in own for token in part.tokens] == ids
         np.testing.assert_allclose([loss for part in own for loss in part.losses], losses, atol=1e-4)
+        assert [part.last for part in own] == [part is own[-1] for part in own]
         assert [flag for part in own for flag in part.greedy] == list(greedy)
 
 
@@ -88,6 +91,23 @@ def test_bits_per_byte_follow_from_the_logits_and_the_utf8_size(model):
     assert (result.tokens, result.bytes, result.documents) == (len(losses), size, len(DOCUMENTS))
     assert result.bpb == pytest.approx(losses.sum() / math.log(2) / size, rel=1e-5)
     assert (result.loss, result.ppl) == pytest.approx((losses.mean(), math.exp(losses.mean())), rel=1e-5)
+
+
+def test_bits_per_byte_divide_by_the_texts_own_bytes_whatever_a_normaliser_does(model, finished_run, tmp_path):
+    model.tokenizer.save_for_library(path := tmp_path / "tokenizer.json")
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"normalizer": {"type": "NFKC"}}))
+    tokenizer, text, module = Tokenizer.load(path), "a ½ cup ™", model.module
+    assert tokenizer.token_bytes[tokenizer.encode(text)].sum() == 14
+    for result in (
+        TrainedModel(module, tokenizer, model.length).evaluate([text], BATCH),
+        validate(finished_run[0], weights_of(module), module.codes, tokenizer, [text]),
+    ):
+        assert result.bytes == 12
+        assert result.bpb == pytest.approx(result.loss * result.tokens / math.log(2) / 12)
+
+
+def test_a_batch_far_larger_than_the_job_is_cut_down():
+    assert rows.Backlog(["q"] * 100, 10**9).useful_rows(32) == 100
 
 
 def test_the_order_changes_only_rounding(model):

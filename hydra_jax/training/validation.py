@@ -13,7 +13,7 @@ from hydra_jax.config import Config
 from hydra_jax.data import Tokenizer, validation_batches
 from hydra_jax.errors import HydraError
 from hydra_jax.htm.branch import Codes
-from hydra_jax.inference.evaluation import Evaluation, perplexity
+from hydra_jax.inference.evaluation import Evaluation, perplexity, text_bytes
 from hydra_jax.mesh import sharding
 from hydra_jax.mesh.sharding import ONE_DEVICE, ROWS, WHOLE, Placement
 from hydra_jax.model import LanguageModel, Weights
@@ -32,7 +32,7 @@ def validate(
 ) -> Evaluation:
     """Scores every token once. The documents are packed end to end and cut into rows, each starting with no context."""
     graph, _ = outline(config.model, config.branch, dtype=config.dtype, backend=config.backend)
-    nats, tokens, size = 0.0, 0, 0
+    nats, tokens, size = 0.0, 0, sum(map(text_bytes, documents))
     for batch in validation_batches(
         documents, tokenizer, rows=config.val_batch * placement.devices, length=config.length
     ):
@@ -40,8 +40,7 @@ def validate(
         scored = batch[:, 1:] != tokenizer.bos_id
         nats += float(np.asarray(losses, np.float64)[scored].sum())
         tokens += int(scored.sum())
-        size += int(tokenizer.token_bytes[batch[:, 1:]].sum())
-    if not size:
+    if not tokens:
         raise HydraError("There is no text to validate on. Give --val-data at least one document that is not empty.")
     loss = nats / tokens
     return Evaluation(nats / math.log(2) / size, loss, perplexity(loss), tokens, size, len(documents))
