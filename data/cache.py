@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, Protocol
 
+from . import atomic
+
 log = logging.getLogger(__name__)
 
 type Uses = dict[Path, bool]
@@ -26,6 +28,7 @@ def folder(kind: Literal["xla", "tokenizers", "retinas"]) -> Path:
 def load_or_build[T: _Storable](what: str, path: Path, load: Callable[[Path], T], build: Callable[[], T]) -> T:
     """What is cached at `path`, or else a new one, which is then cached. Trouble with the cache only warns."""
     note_use(path)
+    atomic.clear_leftovers(path.parent, rf"\..+{atomic.SUFFIX}")
     if os.access(path, os.F_OK):
         try:
             return load(path)

@@ -56,7 +56,7 @@ def import_checkpoint(
 
 def _destination(source: str | Path, out: str | Path, overwrite: bool) -> Path:
     """Checked before anything is read, which may take minutes."""
-    folder = expand(out)
+    folder = sealed_folder.local_folder(out)
     if folder.resolve() == expand(source).resolve():
         raise HydraError(f"{folder} is the folder to read from. Give --out another.")
     sealed_folder.check_free(folder, overwrite)

@@ -2,14 +2,18 @@
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from hydra_jax.data.atomic import clear_leftovers, hidden_name, locking
+from hydra_jax.data.files import expand
 from hydra_jax.errors import HydraError
 
 CHECKSUMS = "checksums.json"
@@ -18,6 +22,16 @@ _NEW_FOLDER_INSIDE = "Give --out a new folder inside it"
 # The files of each layout, but for the tokenizers'. A folder of the user's may have checksums too.
 _LAYOUTS = ({"model.json", "model.safetensors"}, {"config.json", "model.safetensors", "pytorch_model.bin"})
 _TOKENIZERS = {"hydra_tokenizer.json", "tokenizer.json"}
+
+
+def local_folder(out: str | Path) -> Path:
+    """The folder that `--out` names. A URL is refused, even if `Path` has dropped one of its slashes."""
+    folder = expand(out)
+    if re.match(r"[A-Za-z][\w+.-]*://|(gs|s3|hf|https?):/", os.fspath(out)):
+        raise HydraError(
+            f"--out takes a folder, and {out} is a URL. Write to a disk or a mounted bucket, and copy it from there."
+        )
+    return folder
 
 
 def check_free(path: Path, overwrite: bool) -> None:
@@ -47,16 +61,20 @@ def writing(path: Path, overwrite: bool) -> Iterator[Path]:
     """A hidden folder to fill, which is checksummed and becomes `path` if the block ends without an error."""
     check_free(path, overwrite)
     target = path.resolve()
-    partial = target.with_name(f".{target.name}.partial-{time.time_ns()}")
+    partial = target.with_name(f"{hidden_name(target)}.partial-{time.time_ns()}")
+    earlier = re.escape(hidden_name(target)) + r"\.partial-\d{19}"
+    clear_leftovers(target.parent, earlier)
     try:
         partial.mkdir(parents=True)
-        yield partial
-        checksums = {file.name: checksum(file) for file in sorted(partial.iterdir())}
-        (partial / CHECKSUMS).write_text(json.dumps(checksums, indent=2) + "\n")
-        for written in (*partial.iterdir(), partial):
-            sync(written)
-        check_free(path, overwrite)  # Writing may have taken minutes.
-        _put_in_place(partial, target)
+        with locking(partial, fcntl.LOCK_EX):
+            yield partial
+            checksums = {file.name: checksum(file) for file in sorted(partial.iterdir())}
+            (partial / CHECKSUMS).write_text(json.dumps(checksums, indent=2) + "\n")
+            for written in (*partial.iterdir(), partial):
+                sync(written)
+            check_free(path, overwrite)  # Writing may have taken minutes.
+            _put_in_place(partial, target)
+        clear_leftovers(target.parent, rf"{earlier}\.old")  # Until now, one of these may have been the only copy.
     except OSError as error:
         advice = _NEW_FOLDER_INSIDE if error.errno == errno.EBUSY else "Check its place and the disk"
         raise HydraError(f"Cannot write {path}: {error.strerror or error}. {advice}.") from error

@@ -5,6 +5,7 @@ timeout, on threads that Python waits for at exit, and a shared folder can hang.
 of ours.
 """
 
+import contextlib
 import json
 import os
 import random
@@ -19,6 +20,8 @@ from pathlib import Path
 LAYOUT = "v1"
 REPLY_SECONDS = 10
 COMMIT_ATTEMPTS = 5
+STALE_SECONDS = 3600
+"""No transfer lives this long, so an older partial file is that of one that was killed."""
 # No other name is ever fetched, so none can lead out of its folder.
 _NAME = re.compile(r"xla/\w[\w.-]*-cache|tokenizers/[0-9a-f]+\.json|retinas/[0-9a-f]+\.npz")
 
@@ -41,6 +44,8 @@ class Folder:
             if self._is_linked(name):
                 raise OSError(f"{self._root / name} is a link, or lies behind one")
             _place(self._root / name, source.read_bytes())
+        for folder in {(self._root / name).parent for name in files}:
+            _clear_stale(folder)
 
     def _is_linked(self, name: str) -> bool:
         return any(path.is_symlink() for path in (self._root, (self._root / name).parent, self._root / name))
@@ -106,6 +111,8 @@ def pull(remote: Folder | Repository, folders: dict[str, str]) -> None:
         if kind in folders and not os.path.lexists(target := Path(folders[kind], file)):
             _place(target, remote.read(name))
 
+    for folder in folders.values():
+        _clear_stale(Path(folder))
     with ThreadPoolExecutor(8) as pool:
         fetches = [pool.submit(fetch, name) for name in sorted(filter(_NAME.fullmatch, remote.names()))]
     for fetched in fetches:
@@ -130,6 +137,13 @@ def _place(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _clear_stale(folder: Path) -> None:
+    for partial in folder.glob("." + "[0-9a-f]" * 32):
+        with contextlib.suppress(OSError):
+            if time.time() - partial.stat().st_mtime > STALE_SECONDS:
+                partial.unlink()
 
 
 def main() -> int:

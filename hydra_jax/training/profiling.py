@@ -8,6 +8,7 @@ import jax
 from hydra_jax.config import Config
 from hydra_jax.training.display import Display
 from hydra_jax.training.monitor import Monitor
+from hydra_jax.training.plain_path import plain_path
 
 
 class Profiler(contextlib.ExitStack):
@@ -24,7 +25,7 @@ class Profiler(contextlib.ExitStack):
 
     def before(self, step: int) -> None:
         """Starts or ends the trace with the device idle, so that it holds whole steps."""
-        if (step in self._window) == self._is_tracing:
+        if self._folder is None or (step in self._window) == self._is_tracing:
             return
         self._monitor.wait()
         self._is_tracing = not self._is_tracing
@@ -32,9 +33,8 @@ class Profiler(contextlib.ExitStack):
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0  # Tracing every Python call would slow the host enough to stall a GPU.
             self.callback(self._display.note, f"The profile from step {step:,} on is in {self._folder}.")
-            self.enter_context(
-                jax.profiler.trace(str(self._folder), create_perfetto_trace=True, profiler_options=options)
-            )
+            folder = self.enter_context(plain_path(self._folder))
+            self.enter_context(jax.profiler.trace(str(folder), create_perfetto_trace=True, profiler_options=options))
         else:
             self.close()
         self._monitor.start_clock()

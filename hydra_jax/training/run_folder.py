@@ -13,9 +13,9 @@ from typing import Any, Self
 
 from hydra_jax.config import Config, differences, from_dict, preset
 from hydra_jax.config_checks import flag
-from hydra_jax.data.atomic import replacing
-from hydra_jax.data.files import expand
+from hydra_jax.data import atomic
 from hydra_jax.errors import HydraError, check_format
+from hydra_jax.formats.sealed_folder import local_folder
 
 FORMAT = 2
 RECORD = "config.json"
@@ -66,7 +66,7 @@ class Record:
 def path_of(config: Config) -> Path:
     """`config.out`, or else a folder under runs/ named for the preset, the data and any run that it starts from."""
     if config.out is not None:
-        return expand(config.out)
+        return local_folder(config.out)
     origin = "" if config.init_from is None else f"-from-{_last_name(config.init_from) or 'run'}"
     return Path("runs", f"{config.preset}-{_last_name(config.data) or 'data'}{origin}")
 
@@ -83,14 +83,9 @@ def claim(folder: Path) -> Iterator[None]:
         raise HydraError(f"{folder} is a file. Give --out a folder.")
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise HydraError(f"Another run is using {folder}. Wait for it, or give this one another --out.") from None
-        except OSError:
-            pass  # Some network file systems have no locks, which is no reason not to train.
+    with atomic.locking(folder, fcntl.LOCK_EX | fcntl.LOCK_NB) as locked:
+        if locked is False:  # Some network file systems have no locks, which is no reason not to train.
+            raise HydraError(f"Another run is using {folder}. Wait for it, or give this one another --out.")
         if (folder / RECORD).exists():
             read_record(folder)
         elif copies := list(folder.glob(f"{CHECKPOINTS}/[0-9]*/record/data.json")):
@@ -98,6 +93,8 @@ def claim(folder: Path) -> Iterator[None]:
             raise HydraError(f"The run in {folder} has lost its {RECORD}. Copy {newest} to {folder / RECORD}.")
         elif any(not entry.name.startswith(".") for entry in folder.iterdir()):
             raise HydraError(f"{folder} holds files but no run. Give --out a new or empty folder.")
+        names = "|".join(map(re.escape, (RECORD, TOKENIZER, RETINA, METRICS, SUMMARY, PLOT)))
+        atomic.clear_leftovers(folder, rf"\.({names}){atomic.SUFFIX}")
         try:
             yield
         except OSError as error:
@@ -108,8 +105,6 @@ def claim(folder: Path) -> Iterator[None]:
             with contextlib.suppress(OSError):  # Only an empty folder goes.
                 for path in made:
                     path.rmdir()
-    finally:
-        os.close(descriptor)
 
 
 def cannot_write(path: Path, cause: str) -> HydraError:
@@ -159,5 +154,5 @@ def to_json(value: object, indent: int | None = None) -> bytes:
 
 
 def write_file(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
+    with atomic.replacing(path) as file:
         file.write(content)
