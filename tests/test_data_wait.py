@@ -3,9 +3,9 @@
 import threading
 import types
 
-import numpy as np
+import jax.numpy as jnp
 import pytest
-from micro_run import micro_config
+from micro_run import micro_config, read_metrics
 
 from hydra_jax import htm
 from hydra_jax.data import Batches, make_tokenizer, open_corpus
@@ -36,7 +36,7 @@ def test_a_whole_span_is_ready_before_it_is_asked_for(micro_corpus):
 
 
 def test_only_reading_that_outlasts_the_running_step_counts(tmp_path, monkeypatch):
-    now = 0.0
+    now, one = 0.0, jnp.ones(()).block_until_ready()
     monkeypatch.setattr(monitor, "time", types.SimpleNamespace(perf_counter=lambda: now))
     monkeypatch.setattr(hardware, "peak_flops", lambda device: 1e12)
     file = MetricsFile(tmp_path / "metrics.jsonl", 0)
@@ -45,9 +45,9 @@ def test_only_reading_that_outlasts_the_running_step_counts(tmp_path, monkeypatc
     ends_and_waits = [(1, Wait()), (2, Wait(0.9, 0.95)), (6, Wait(3.9, 5)), (8, Wait(0.5, 7))]
     for step, (end, wait) in enumerate(ends_and_waits, 1):
         now = end
-        watcher.add(monitor.Launched(step, {"loss": np.float32(1), "grad_norm": np.float32(1)}, 1.0, wait))
+        watcher.add(monitor.Launched(step, {"loss": one, "grad_norm": one}, 1.0, wait))
         watcher.wait()
-    assert [line["data_wait"] for line in file.lines] == [0, 0, 3 / 4, 0.5 / 2]
-    summary = figures([*file.lines, {"step": 4, "val_bpb": 1.0}])
+    assert [line["data_wait"] for line in read_metrics(tmp_path)] == [0, 0, 3 / 4, 0.5 / 2]
+    summary = figures(tmp_path / "metrics.jsonl")
     assert summary["data_wait"] == pytest.approx(3.5 / 8)
     assert summary["tokens_per_s"] == pytest.approx(3 * CONFIG.tokens_per_step / 7)

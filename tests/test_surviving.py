@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import errno
+import fcntl
 import functools
-import json
 import math
 import os
 import random
@@ -14,6 +15,7 @@ import signal
 import subprocess
 import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,10 +27,9 @@ from micro_run import WORDS, as_flags, exact_metrics, read_metrics, saved_steps
 import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.data import Batches
-from hydra_jax.training import checkpoint_folder, checkpoints, loop, run_folder
+from hydra_jax.training import checkpoint_folder, checkpoints, ending, loop, metrics, run_folder
 from hydra_jax.training.checkpoint_folder import Tally
 from hydra_jax.training.interrupts import Interrupts
-from hydra_jax.training.metrics import MetricsFile
 from hydra_jax.training.step import compile_step
 
 ROOT = Path(__file__).parents[1]
@@ -117,6 +118,7 @@ def test_kills_while_starting_and_saving_change_no_bit(unbroken, fresh, tmp_path
     hydra_jax.train(fresh)
     assert_same_run(fresh, unbroken)
     assert saved_steps(fresh) == [15, 20, 24]
+    assert not list(Path(fresh.out).glob(".*"))
 
 
 def test_signals_save_the_step_that_they_came_in(unbroken, fresh, monkeypatch):
@@ -259,26 +261,176 @@ def test_a_failed_save_stops_the_run_and_leaves_the_earlier_ones(unbroken, fresh
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's always-full device")
 def test_a_full_disk_is_named_when_logging(tmp_path):
     with pytest.raises(HydraError, match="No space left on device"), run_folder.claim(tmp_path):
-        metrics = MetricsFile(tmp_path / "metrics.jsonl", 0)
+        file = metrics.MetricsFile(tmp_path / "metrics.jsonl", 0)
         (tmp_path / "metrics.jsonl").unlink()
         (tmp_path / "metrics.jsonl").symlink_to("/dev/full")
-        metrics.append({"step": 1})
+        file.append({"step": 1})
+
+
+def raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+def test_any_error_after_the_first_step_saves_and_changes_no_bit(unbroken, fresh, monkeypatch):
+    def stops_at(step, error, **options):
+        with pytest.raises(type(error)) as caught:
+            hydra_jax.train(fresh, **options)
+        assert (caught.value, saved_steps(fresh)[-1]) == (error, step)
+
+    # A line is logged while the next step runs.
+    stops_at(2, error := ValueError("a bug in a live plot"), on_metrics=raising(error))
+    stops_at(5, error := SystemExit(3), on_metrics=raising(error))
+    before_steps(monkeypatch, {8: raising(error := RuntimeError("between two steps"))})
+    stops_at(7, error)
+    with monkeypatch.context() as patch:
+        patch.setattr(jax.profiler, "trace", lambda *_, **__: raising(error)())
+        with pytest.raises(RuntimeError, match="between two steps"):
+            hydra_jax.train(dataclasses.replace(fresh, profile_from=9))
+    assert saved_steps(fresh)[-1] == 9
+    with monkeypatch.context() as patch:
+        error = MemoryError("in the last validation")
+        before_steps(patch, {24: lambda: patch.setattr(ending, "validate", raising(error))})
+        stops_at(24, error)
+    assert hydra_jax.train(fresh).val_bpb == read_metrics(unbroken.out)[-1]["val_bpb"]
+    assert_same_run(fresh, unbroken)
+
+
+def test_no_room_for_a_line_of_metrics_still_saves(copied, monkeypatch):
+    full = raising(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+    before_steps(monkeypatch, {27: lambda: monkeypatch.setattr(metrics, "to_json", full)})
+    with pytest.raises(HydraError, match="No space left on device"):
+        hydra_jax.train(dataclasses.replace(copied, steps=40))
+    assert saved_steps(copied)[-1] == 27
+
+
+def test_a_step_that_fails_with_the_state_in_hand_gives_its_own_error(copied, compiled_step, monkeypatch):
+    def train_step(state, *inputs):
+        result = compiled_step(state, *inputs)
+        return result if next(calls) < 3 else 1 / 0
+
+    calls = iter(range(1, 9))
+    monkeypatch.setattr(loop, "lower_step", lambda *_: lambda: train_step)
+    with pytest.raises(ZeroDivisionError):
+        hydra_jax.train(dataclasses.replace(copied, steps=40))
+    assert saved_steps(copied)[-1] == 25
+
+
+def test_any_validation_batch_gives_the_same_score(copied):
+    shutil.rmtree(Path(copied.out, "checkpoints/24"))
+    wanted = read_metrics(copied.out)[-1]["val_bpb"]
+    assert hydra_jax.train(dataclasses.replace(copied, val_batch=10**9)).val_bpb == wanted
+
+
+def test_a_last_validation_that_is_not_finite_is_an_error_and_spares_the_checkpoint_before(copied, monkeypatch):
+    monkeypatch.setattr(ending, "validate", lambda *_: types.SimpleNamespace(bpb=math.nan, loss=math.nan, ppl=math.nan))
+    for _ in range(2):
+        with pytest.raises(HydraError, match="diverged at step 26: the last validation's loss is not finite"):
+            hydra_jax.train(dataclasses.replace(copied, steps=26, keep_checkpoints=1))
+    assert saved_steps(copied)[-2:] == [25, 26]
+
+
+# Each part trips a library in its own way. The whole path ends like a checkpoint's.
+ODD_NAME = "lr[1e-3] *?{a,b} 50%20#'\"\n記憶/back\\slash/gs:/x.__lock/" + os.fsdecode(b"caf\xe9")
+
+
+def test_any_folder_name_serves_every_command(unbroken, fresh, tmp_path):
+    odd = tmp_path / ODD_NAME
+    config = dataclasses.replace(fresh, out=odd / "checkpoints/1", profile_from=23, tensorboard=True)
+    hydra_jax.train(dataclasses.replace(config, checkpoint_every=20))
+    assert list(Path(config.out).glob("profile/**/perfetto_trace.json.gz"))
+    assert hydra_jax.load(config.out).step == 24
+    moved = Path(config.out).rename(odd / os.fsdecode(b"[\xff]\t" + "記".encode()))
+    shutil.rmtree(moved / "checkpoints/24")
+    hydra_jax.train(config := dataclasses.replace(config, out=moved, profile_from=None))
+    assert_same_run(config, unbroken)
+
+    official = hydra_jax.export(moved, odd / ("é" * 127), "mamba", no_htm=True)
+    imported = hydra_jax.import_checkpoint(official, odd / "[import]")
+    np.testing.assert_array_equal(hydra_jax.load(imported).module.head, hydra_jax.load(unbroken.out).module.head)
+    assert hydra_jax.train(dataclasses.replace(fresh, init_from=moved, steps=1)).loss < 3
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", "file:///run", "hf://owner/name", Path("s3://bucket/run")])
+def test_a_url_is_refused_before_any_work(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    for call in (
+        lambda: hydra_jax.train(hydra_jax.preset("tiny", data="missing", out=url)),
+        lambda: hydra_jax.export("missing", url),
+        lambda: hydra_jax.import_checkpoint("missing", url),
+    ):
+        with pytest.raises(HydraError, match=r"--out takes a folder, and .* is a URL"):
+            call()
+    assert not list(tmp_path.iterdir())
+
+
+def save_a_copy(folder, step):
+    """What a live run with --keep-checkpoints 1 does at a save. The copy is the best, so no other stays."""
+    partial = checkpoint_folder.partial_path(folder, step)
+    shutil.copytree(folder / f"checkpoints/{checkpoint_folder.steps_in(folder)[-1]}", partial)
+    (partial / "checksums.json").unlink()
+    checkpoint_folder.seal(partial, Tally(val_bpb=1 / step))
+    checkpoint_folder.publish(partial, folder, step, keep=1)
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+@pytest.mark.parametrize("moment", ["locking", "check_format", "load_record", "load_model"])
+def test_a_load_outlasts_the_saves_of_a_live_run(copied, monkeypatch, caplog, moment, has_locks):
+    folder, owner = Path(copied.out), checkpoints if moment.startswith("load") else checkpoint_folder
+    real, saves = getattr(owner, moment), [30]
+
+    def after_a_save(*arguments):
+        if saves:
+            save_a_copy(folder, saves.pop())
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, moment, after_a_save)
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", raising(OSError(errno.ENOLCK, "No locks available")))
+    assert hydra_jax.load(folder).step == (24 if has_locks and moment != "locking" else 30)
+    assert not caplog.messages
+    save_a_copy(folder, 40)
+    assert saved_steps(copied) == [40]
+
+
+def test_a_load_inside_on_metrics_says_which_step_it_got(copied, caplog):
+    models = []
+    config = dataclasses.replace(copied, steps=26, checkpoint_every=100)
+    hydra_jax.train(config, on_metrics=lambda line: "loss" in line and models.append(hydra_jax.load(config.out)))
+    models += map(hydra_jax.load, [config.out, f"{config.out}/checkpoints/24"])
+    assert [model.step for model in models] == [24, 26, 24]
+    assert "step=24" in repr(models[0])
+    assert caplog.messages == [f"Loaded the checkpoint of step 24. The run in {config.out} has logged step 26."]
+
+
+def test_a_finished_run_clears_what_a_kill_left_and_nothing_of_the_users(copied):
+    left = [f".summary.json.{'a' * 32}", "checkpoints/.partial-10-1798355222000000000/weights/d"]
+    own = [f".notes.{'a' * 32}", ".summary.json.swp", "checkpoints/.partial-results/mine"]
+    for name in left + own:
+        Path(copied.out, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(copied.out, name).write_text("x")
+    hydra_jax.train(copied)
+    assert [name for name in left + own if Path(copied.out, name).exists()] == own
 
 
 def test_skips_are_counted_across_resumes_and_a_streak_stops_the_run(copied, compiled_step, monkeypatch):
     poison(monkeypatch, compiled_step, {25, 29, 30, 31})
     config = dataclasses.replace(copied, steps=30, max_skips=3)
-    assert hydra_jax.train(config).skipped == 3
+    for _ in range(2):  # The same command again is no success either.
+        with pytest.raises(HydraError, match=r"not finite from step 29 to the end.* saved as step 30"):
+            hydra_jax.train(config)
     logged = {line["step"]: line for line in read_metrics(config.out) if "loss" in line and line["step"] >= 24}
     assert [(step, line["skipped"], line["loss"] is None) for step, line in logged.items()] == [
         (24, 0, False), (25, 1, True), (26, 1, False), (28, 1, False), (29, 2, True), (30, 3, True),
     ]  # fmt: skip
-    assert json.loads(Path(config.out, "summary.json").read_text())["loss"] == logged[28]["loss"]
     states = [checkpoints.load_state(Path(config.out), step, config)[0] for step in (24, 25)]
     jax.tree.map(np.testing.assert_array_equal, *states)
     with pytest.raises(HydraError, match="diverged at step 31: 3 steps in a row"):
         hydra_jax.train(dataclasses.replace(config, steps=40))
     assert saved_steps(config)[-1] == 30
+    assert hydra_jax.train(dataclasses.replace(config, steps=32, max_skips=4)).skipped == 4
 
 
 def test_weights_that_keep_failing_do_not_push_out_earlier_checkpoints(copied, compiled_step, monkeypatch):
@@ -289,8 +441,8 @@ def test_weights_that_keep_failing_do_not_push_out_earlier_checkpoints(copied, c
 
 
 def test_an_extension_that_saved_nothing_can_be_taken_back(unbroken, copied, monkeypatch):
-    before_steps(monkeypatch, {27: lambda: 1 / 0})
-    with pytest.raises(ZeroDivisionError):
+    before_steps(monkeypatch, {27: raising(KeyboardInterrupt())})  # As a second Ctrl-C does.
+    with pytest.raises(KeyboardInterrupt):
         hydra_jax.train(dataclasses.replace(copied, steps=40, checkpoint_every=40))
     assert hydra_jax.train(copied).steps == 24
     assert_same_run(copied, unbroken)
@@ -347,8 +499,14 @@ def test_a_run_starts_from_anothers_weights_on_other_data(copied, tmp_path, monk
     with pytest.raises(HydraError, match=r"--model\.layers is 1 there, not 3"):
         hydra_jax.train(dataclasses.replace(config, model=dataclasses.replace(tiny.model, layers=3)))
 
+    def lower_step(*arguments, real=loop.lower_step):  # The other run goes on while this one starts.
+        save_a_copy(source, 30)
+        return real(*arguments)
+
     monkeypatch.setattr(loop, "schedule", lambda options, step, steps: 0.0)
-    hydra_jax.train(dataclasses.replace(config, profile_from=2))
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "lower_step", lower_step)
+        hydra_jax.train(dataclasses.replace(config, profile_from=2))
     notes = capsys.readouterr().err
     assert re.search(r"it brings .*--model\.layers 1,", notes)
     assert "no profile: --profile-from is 2, and the steps left are 1 to 1" in notes

@@ -1,5 +1,7 @@
 """Opening a run, an import or an export for inference. It needs no training data and writes nothing."""
 
+import contextlib
+import logging
 from pathlib import Path
 
 import jax
@@ -9,14 +11,17 @@ from hydra_jax.config import Backend, Precision, without_cudnn
 from hydra_jax.config_checks import check_choice
 from hydra_jax.data import Tokenizer
 from hydra_jax.data.files import expand
+from hydra_jax.errors import HydraError
 from hydra_jax.formats import model_folder
 from hydra_jax.formats.model_folder import StoredModel
 from hydra_jax.htm.branch import recall_backend
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model.language_model import assemble, backends, outline, scan_layout
-from hydra_jax.training import checkpoints, model_path
+from hydra_jax.training import checkpoint_folder, checkpoints, metrics, model_path, run_folder
 from pallas_kernels import mamba3_step
 from pallas_kernels.backends import Choice
+
+log = logging.getLogger(__name__)
 
 
 def load(
@@ -54,7 +59,20 @@ def find_tokenizer(tokenizer: str | Path | Tokenizer | None) -> Tokenizer | None
 
 
 def _read_run(path: Path) -> StoredModel:
-    folder, step = model_path.locate(path, unneeded=checkpoints.TRAINING_ITEMS)
+    with contextlib.ExitStack() as holds:
+        folder, step = model_path.locate(path, checkpoints.TRAINING_ITEMS, holds)
+        try:
+            stored = _read_checkpoint(folder, step)
+        except HydraError:
+            if checkpoint_folder.path_of(folder, step).exists():
+                raise
+            return _read_run(path)  # A live run has deleted it, on a file system that shares no locks.
+    if folder == path and (reached := metrics.last_line(folder / run_folder.METRICS).get("step", 0)) > step:
+        log.warning("Loaded the checkpoint of step %d. The run in %s has logged step %d.", step, folder, reached)
+    return stored
+
+
+def _read_checkpoint(folder: Path, step: int) -> StoredModel:
     config, tokenizer = checkpoints.load_record(folder, step).config, checkpoints.load_tokenizer(folder, step)
     weights, codes = checkpoints.load_model(folder, step, config)
     host_codes = None if codes is None else np.asarray(codes)

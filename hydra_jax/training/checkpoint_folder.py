@@ -1,10 +1,12 @@
 """The checkpoints/ folder: which of them are whole, how one becomes visible, and which are kept.
 
 A checkpoint is written under a hidden name, and gets its step as its name once it is checksummed and on the disk. It
-goes back to a hidden name to be deleted. So a crash never leaves a part of one under a step's name.
+goes back to a hidden name to be deleted. So a crash never leaves a part of one under a step's name. A
+reader holds a shared lock on the one that it reads, which puts off its deletion until a later save.
 """
 
 import errno
+import fcntl
 import itertools
 import json
 import logging
@@ -13,9 +15,11 @@ import shutil
 import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from hydra_jax.data.atomic import locking
 from hydra_jax.errors import HydraError, check_format
 from hydra_jax.formats.sealed_folder import CHECKSUMS, checksum, sync
 from hydra_jax.training.run_folder import CHECKPOINTS, FORMAT
@@ -44,18 +48,22 @@ def steps_in(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in (folder / CHECKPOINTS).glob("*") if path.name.isdecimal())
 
 
-def newest_whole(folder: Path, unneeded: Collection[str] = ()) -> int | None:
-    """The newest checkpoint that is whole but for the `unneeded` items, or None if the run has saved none yet."""
-    damaged: list[str] = []
-    for step in reversed(steps_in(folder)):
-        if (found := fault(path_of(folder, step), unneeded)) is None:
+def newest_whole(folder: Path, unneeded: Collection[str] = (), holds: ExitStack | None = None) -> int | None:
+    """The newest checkpoint that is whole but for the `unneeded` items, or None if the run has saved none yet.
+
+    A live run keeps it until `holds` closes.
+    """
+    damaged: dict[int, str] = {}
+    while steps := set(steps_in(folder)) - damaged.keys():
+        if (found := fault(path_of(folder, step := max(steps)), unneeded, holds)) is None:
             if damaged:
-                log.warning("%s. Using the checkpoint of step %d.", "; ".join(damaged), step)
+                log.warning("%s. Using the checkpoint of step %d.", "; ".join(damaged.values()), step)
             return step
-        damaged.append(found)
+        if step in steps_in(folder):  # Otherwise a live run has just replaced it with a newer one.
+            damaged[step] = found
     if damaged:
         raise HydraError(
-            f"The run has no whole checkpoint: {'; '.join(damaged)}. Restore one from a copy, or move "
+            f"The run has no whole checkpoint: {'; '.join(damaged.values())}. Restore one from a copy, or move "
             f"{folder / CHECKPOINTS} away to train from the start."
         )
     return None
@@ -102,24 +110,30 @@ def seal(partial: Path, tally: Tally) -> None:
 def publish(partial: Path, folder: Path, step: int, keep: int) -> None:
     """Gives a sealed checkpoint its name, and only then deletes all but the `keep` newest and the best.
 
-    While steps are being skipped, the newest from before the last update stays too: the later ones fail alike.
+    While steps are being skipped, the newest from before the last update stays too: the later ones fail alike. So
+    does the one before a validation that is not finite.
     """
     partial.rename(path_of(folder, step))
     sync(folder / CHECKPOINTS)
-    steps, streak = steps_in(folder), read_tally(folder, step).skipped_in_a_row
-    sound = [old for old in steps if streak and old < step - streak]
+    steps, (_, streak, score) = steps_in(folder), read_tally(folder, step)
+    sound = [old for old in steps if (streak or not math.isfinite(score or 0)) and old < step - streak]
     for old in set(steps[:-keep]) - {best_step(folder), *sound[-1:]}:
-        path_of(folder, old).rename(partial_path(folder, old))
+        with locking(path_of(folder, old), fcntl.LOCK_EX | fcntl.LOCK_NB) as locked:
+            if locked is not False:
+                path_of(folder, old).rename(partial_path(folder, old))
     clear_partials(folder)
 
 
 def clear_partials(folder: Path) -> None:
-    for path in (folder / CHECKPOINTS).glob(f"{PARTIAL}*"):
+    """Only for the run that holds the folder, while it is not saving."""
+    for path in (folder / CHECKPOINTS).glob(f"{PARTIAL}[0-9]*-[0-9]*"):
         shutil.rmtree(path, ignore_errors=True)
 
 
-def fault(path: Path, unneeded: Collection[str]) -> str | None:
+def fault(path: Path, unneeded: Collection[str], holds: ExitStack | None = None) -> str | None:
     """What is wrong with a checkpoint, if anything. A newer format raises, since it is not damage."""
+    if holds is not None:
+        holds.enter_context(locking(path, fcntl.LOCK_SH))
     try:
         version = int(json.loads((path / "record" / "data.json").read_bytes())["format"])
     except (OSError, ValueError, KeyError, TypeError):

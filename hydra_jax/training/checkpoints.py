@@ -5,6 +5,7 @@ format version and the config) and, with the memory branch, `codes` (the frozen 
 with).
 """
 
+import contextlib
 import errno
 import json
 import logging
@@ -28,6 +29,7 @@ from hydra_jax.model import Weights
 from hydra_jax.model.language_model import outline
 from hydra_jax.training import checkpoint_folder
 from hydra_jax.training.checkpoint_folder import Tally, path_of
+from hydra_jax.training.plain_path import plain_path
 from hydra_jax.training.run_folder import TOKENIZER, Record, cannot_write
 from hydra_jax.training.step import TrainState, state_shapes
 from pallas_kernels.backends import default_device
@@ -53,9 +55,9 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._is_open = True
+        self.has_failed = False
 
     def __enter__(self) -> Self:
-        self._hosts.from_first(lambda: checkpoint_folder.clear_partials(self._folder))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -75,14 +77,17 @@ class Saver:
         name = self._hosts.from_first(lambda: checkpoint_folder.partial_path(self._folder, step).name)
         partial = path_of(self._folder, step).with_name(name)
         try:
-            with self._context:
-                response = ocp.save_checkpointables_async(partial.resolve(), items)
+            partial.parent.mkdir(exist_ok=True)
+            with contextlib.ExitStack() as stack, self._context:
+                response = ocp.save_checkpointables_async(stack.enter_context(plain_path(partial)), items)
+                link = stack.pop_all()
         except OSError as error:
             raise self._give_up(step, error) from error
 
         def finish() -> None:
             try:
-                response.result()
+                with link:
+                    response.result()
                 if not self._hosts.is_first:
                     return
                 checkpoint_folder.seal(partial, tally)
@@ -109,6 +114,7 @@ class Saver:
             self._hosts.wait_for(writing)
 
     def _give_up(self, step: int, error: Exception) -> HydraError:
+        self.has_failed = True
         if self._is_open and self._hosts.is_first:
             checkpoint_folder.clear_partials(self._folder)
         causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
@@ -173,7 +179,8 @@ def _load(folder: Path, step: int, shapes: dict[str, Any], placement: Placement)
     items = jax.tree.map(lambda x: x.update(sharding=x.sharding or alone), placed)
     path = path_of(folder, step)
     try:
-        loaded: dict[str, Any] = ocp.load_checkpointables(path.resolve(), items)
+        with plain_path(path) as plain:
+            loaded: dict[str, Any] = ocp.load_checkpointables(plain, items)
     except Exception as error:  # Orbax reports damage with many types, a bare Exception among them.
         raise _unreadable(path, error) from error
     return loaded

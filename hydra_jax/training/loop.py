@@ -11,8 +11,7 @@ import numpy as np
 
 from hydra_jax import compilation
 from hydra_jax.config import Config
-from hydra_jax.data import Batches, DataError, progress
-from hydra_jax.errors import HydraError
+from hydra_jax.data import Batches, progress
 from hydra_jax.htm.branch import Codes
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.mesh import devices
@@ -21,20 +20,19 @@ from hydra_jax.mesh.sharding import Placement
 from hydra_jax.model import Weights
 from hydra_jax.model.language_model import assemble, outline
 from hydra_jax.model.size import parameter_count
-from hydra_jax.training import checkpoint_folder, checkpoints, lockstep, run_folder, start, synthetic, trackers
+from hydra_jax.training import checkpoint_folder, checkpoints, ending, lockstep, run_folder, start, synthetic, trackers
 from hydra_jax.training.cache_sync import CacheSync
 from hydra_jax.training.checkpoint_folder import Tally
 from hydra_jax.training.display import Display
 from hydra_jax.training.feed import Fed, feed
 from hydra_jax.training.interrupts import Abandoned, Interrupts
 from hydra_jax.training.metrics import Listener, MetricsFile, Summary, figures
-from hydra_jax.training.monitor import Launched, Monitor, diverged
+from hydra_jax.training.monitor import Launched, Monitor, diverged, validation_line
 from hydra_jax.training.optimizer import schedule
-from hydra_jax.training.plot import loss_plot
+from hydra_jax.training.plot import Curves, loss_plot
 from hydra_jax.training.profiling import Profiler
 from hydra_jax.training.start import Run
 from hydra_jax.training.step import lower_step
-from hydra_jax.training.validation import validate
 from pallas_kernels.backends import default_device
 
 SAMPLE_TOKENS = 64
@@ -70,7 +68,7 @@ def train(config: Config, began: float, on_metrics: Listener | None = None) -> S
             display.note(f"caches: shared through {caches.destination}")
         if not start.may_use_compile_cache(hosts, display):
             stack.enter_context(compilation.without_cache())
-        run = start.open_run(config, folder, placement, hosts, display)
+        run = start.open_run(config, folder, placement, hosts, display, stack)
         return _finish(run, _Job(placement, hosts, display, caches, began, on_metrics))
 
 
@@ -87,18 +85,24 @@ def _finish(run: Run, job: _Job) -> Summary:
     parameters = parameter_count(config.model, config.branch)
     job.display.note(f"{parameters:,} parameters; {steps:,} steps of {config.batch} x {config.length} tokens")
     metrics = MetricsFile(run.folder / run_folder.METRICS if job.hosts.is_first else None, run.done)
+    if job.hosts.is_first and job.on_metrics is not None:
+        metrics.listeners.append(job.on_metrics)
     job.hosts.meet()
     if run.done < steps:
         model = _run_steps(run, job, metrics)
     else:
         job.display.note("This run has finished. A larger --steps extends it, and another --out starts a new one.")
         model = checkpoints.load_model(run.folder, steps, config, job.placement)
+        if not job.hosts.from_first(lambda: ending.is_validated(run)):
+            metrics.append(validation_line(steps, ending.validator(run, job.placement)(*model)))
     job.hosts.meet()  # A signal during the last save has reached only its own host.
     weights, codes = job.placement.local(model)
 
     def summarise() -> dict[str, object]:
-        summary = dataclasses.asdict(_summary(run, metrics, parameters, _sample(run, weights, codes)))
-        run_folder.write_file(run.folder / run_folder.PLOT, loss_plot(metrics.lines, run.folder.resolve().name))
+        ending.check_sound(run)
+        summary = dataclasses.asdict(_summary(run, parameters, _sample(run, weights, codes), curves := Curves(steps)))
+        plot = loss_plot(curves, summary["val_bpb"], run.folder.resolve().name)
+        run_folder.write_file(run.folder / run_folder.PLOT, plot)
         run_folder.write_json(run.folder / run_folder.SUMMARY, summary)
         return summary
 
@@ -112,10 +116,8 @@ def _sample(run: Run, weights: Weights, codes: Codes | None) -> str:
     return model.generate([""], SAMPLE_TOKENS, SAMPLE_TEMPERATURE, seed=config.seed)[0]
 
 
-def _summary(run: Run, metrics: MetricsFile, parameters: int, sample: str) -> Summary:
+def _summary(run: Run, parameters: int, sample: str, curves: Curves) -> Summary:
     folder, steps = run.folder, run.record.steps
-    if not any("tokens" in line for line in metrics.lines):
-        raise HydraError(f"{folder / run_folder.METRICS} is lost, so there is no summary. The weights still load.")
     return Summary(
         out=str(folder),
         device=default_device().device_kind,
@@ -126,7 +128,7 @@ def _summary(run: Run, metrics: MetricsFile, parameters: int, sample: str) -> Su
         best_step=checkpoint_folder.best_step(folder),
         sources=progress(checkpoints.load_position(folder, steps)),
         sample=sample,
-        **figures(metrics.lines),
+        **figures(folder / run_folder.METRICS, curves.add),
     )
 
 
@@ -156,8 +158,10 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
     """Trains from the newest checkpoint, if there is one, to the last step."""
     config, steps, bos = run.record.config, run.record.steps, run.tokenizer.bos_id
     placement, hosts, display = job.placement, job.hosts, job.display
-    validation = run.corpus.validation(config.val_bytes)
+    validate = ending.validator(run, placement)
     interrupts = Interrupts()
+    stops = lockstep.Stops(interrupts, hosts)
+    metrics.guard = stops.deferring
 
     with contextlib.ExitStack() as stack:
         batches = lockstep.shared_batches(stack.enter_context(_open_batches(run, job)), interrupts, hosts)
@@ -181,10 +185,10 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
         inputs = feed(batches, config, memory, fingerprints, steps=todo, bos=bos)
         del memory  # Or the first pooler would stay on the device for the whole run.
         if hosts.is_first:
-            metrics.listeners += filter(None, (stack.enter_context(_trackers(run)).log, job.on_metrics))
+            metrics.listeners.insert(0, stack.enter_context(_trackers(run)).log)
         tally = checkpoint_folder.read_tally(run.folder, run.done) if run.done else Tally()
         monitor = Monitor(run.record, metrics, display, job.began, tally, placement.devices)
-        step = saved = run.done
+        done = saved = run.done
 
         # Until here a signal loses nothing, so it acts at once. From here it waits for the saver to close.
         stack.enter_context(interrupts.deferred())
@@ -198,16 +202,18 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
             metrics.sync()
             hosts.meet()
             if not _is_finite(state.weights):  # A finite gradient can still overflow a weight, at an absurd rate.
-                raise diverged(step, "the weights are not finite", step)
-            saver.save(step, state, fed.memory, fed.batch.position, monitor.tally)
-            saved = step
+                raise diverged(done, "the weights are not finite", done)
+            saver.save(done, state, fed.memory, fed.batch.position, monitor.tally)
+            saved = done
 
         try:
             for step, fed in enumerate(inputs, todo.start):
-                profiler.before(step)
+                with stops.deferring():
+                    profiler.before(step)
                 rate = schedule(config.optimizer, step, steps)
                 codes = None if fed.memory is None else fed.memory.codes
                 state, measured = train_step(state, fed.batch.tokens, fed.recalled, np.float32(rate))
+                done, last = step, fed
                 monitor.add(Launched(step, {**measured._asdict(), "column_usage": fed.column_usage}, rate, fed.wait))
                 if step == todo.start:
                     job.caches.push_soon()
@@ -219,26 +225,26 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
                     # Validation goes first, so a checkpoint's step always has all its lines.
                     if validates:
                         hosts.meet()
-                        score = validate(config, state.weights, codes, run.tokenizer, validation, placement)
-                        monitor.validated(step, score)
+                        with stops.deferring():
+                            monitor.validated(step, validate(state.weights, codes))
+                        stops.check()
                     # Copies of weights that keep failing must not push out the checkpoints before them.
                     if saves and (step == steps or monitor.tally.skipped_in_a_row < config.checkpoint_every):
                         save(fed)
                     monitor.start_clock()
                 saver.check()
-                lockstep.stop_if_signalled(interrupts, hosts)
-        except (DataError, Abandoned) as error:  # A signal, an outage or a bad file costs none of the steps so far.
-            if step:
-                cause = "Stopping" if isinstance(error, Abandoned) else "The data failed"
-                display.note(f"{cause}. Saving step {step:,}, from which the same command resumes.")
-            monitor.wait()
-            if saved < step:
-                save(fed)
-            saver.finish()
-            if isinstance(error, DataError):
+                stops.check()
+        except (Exception, Abandoned) as error:  # A signal or an error costs none of the steps so far.
+            if saver.has_failed or not stops.can_save_after(error, state):
                 raise
-        else:
-            saver.finish()
+            if done:
+                display.note(f"Stopping. Saving step {done:,}, from which the same command resumes.")
+            monitor.wait()
+            if saved < done:
+                save(last)
+        saver.finish()
+        if stops.error is not None:
+            raise stops.error
     return state.weights, codes
 
 

@@ -1,6 +1,7 @@
 """Which checkpoint a user's path means, and what to say of one that means none."""
 
 from collections.abc import Collection
+from contextlib import ExitStack
 from pathlib import Path
 
 from hydra_jax.errors import HydraError
@@ -16,21 +17,25 @@ def is_run(path: Path) -> bool:
 
 
 def is_step(path: Path) -> bool:
-    return path.name.isdecimal() and path.parent.name == CHECKPOINTS
+    return path.name.isdecimal() and path.parent.name == CHECKPOINTS and not (path / RECORD).exists()
 
 
-def locate(path: Path, unneeded: Collection[str] = ()) -> tuple[Path, int]:
-    """The run and the step that `path` means: a run's folder for its newest whole checkpoint, or checkpoints/<step>."""
+def locate(path: Path, unneeded: Collection[str] = (), holds: ExitStack | None = None) -> tuple[Path, int]:
+    """The run and the step that `path` means: a run's folder for its newest whole checkpoint, or checkpoints/<step>.
+
+    A live run keeps that checkpoint until `holds` closes.
+    """
     if path.is_dir() and not is_step(path) and is_step(path.resolve()):  # A link, or a name from inside checkpoints/.
         path = path.resolve()
     if is_step(path) and (folder := path.parent.parent).exists():
+        fault = checkpoint_folder.fault(path, unneeded, holds)
         if not path.exists():
             steps = checkpoint_folder.steps_in(folder)
             raise HydraError(f"There is no checkpoint {path}. That run has the steps {steps}.")
-        if fault := checkpoint_folder.fault(path, unneeded):
+        if fault:
             raise HydraError(f"Cannot go on: {fault}. Give another checkpoint.")
         return folder, int(path.name)
-    if (step := checkpoint_folder.newest_whole(path, unneeded)) is not None:
+    if (step := checkpoint_folder.newest_whole(path, unneeded, holds)) is not None:
         return path, step
     raise HydraError(_mistake(path.parent.parent if is_step(path) else path))
 

@@ -3,7 +3,7 @@
 import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 
@@ -18,6 +18,9 @@ from hydra_jax.training.metrics import Line, MetricsFile
 from hydra_jax.training.run_folder import Record
 from pallas_kernels.backends import default_device
 
+TIMING_ERROR = 0.01
+"""The most by which a line may understate the time of its steps, as a share of it."""
+
 
 class Launched(NamedTuple):
     """A step that the device has been given, and may still be running."""
@@ -28,11 +31,33 @@ class Launched(NamedTuple):
     wait: Wait
 
 
-def diverged(step: int, sign: str, last_update: int) -> HydraError:
-    return HydraError(
+class DivergedError(HydraError):
+    """The weights fail, so they are not worth saving."""
+
+
+def diverged(step: int, sign: str, last_update: int) -> DivergedError:
+    return DivergedError(
         f"Training diverged at step {step}: {sign}. Start a new run with a lower --optimizer.learning-rate. If there "
         f"is a checkpoint before step {last_update}, after which the weights fail, --init-from can start from it."
     )
+
+
+def validation_line(step: int, result: Evaluation) -> Line:
+    return {"step": step, "val_bpb": result.bpb, "val_loss": result.loss, "val_ppl": result.ppl}
+
+
+def _watch(result: jax.Array) -> tuple[float, float]:
+    """When the device was last seen working on `result`, if ever, and when it was first seen to have finished.
+
+    A thread that only waited could not tell how late it woke, as when another holds Python's lock.
+    """
+    running = -math.inf
+    now = began = time.perf_counter()
+    while not result.is_ready():
+        running = now
+        time.sleep(min(5e-5 + (now - began) * TIMING_ERROR / 2, 2e-3))
+        now = time.perf_counter()
+    return running, time.perf_counter()
 
 
 class Monitor:
@@ -51,27 +76,37 @@ class Monitor:
         self._began: float | None = began
         self._start_up: Line = {}
         self._watcher = ThreadPoolExecutor(1)
-        self._running: tuple[Launched, Future[tuple[Line, float]]] | None = None
+        self._running: tuple[Launched, Future[tuple[float, float]]] | None = None
         self._steps, self._seconds, self._waited = 0, 0.0, 0.0  # Since the last line.
+        self._lateness = 0.0  # How long the step after that line may have been running when its clock started.
         self.start_clock()
 
     def start_clock(self) -> None:
         """Leaves the time since the last finished step out of the speed."""
-        self._clock = time.perf_counter()
+        self._clock = self._before_launch = time.perf_counter()
 
     def add(self, launched: Launched) -> None:
         # A thread notes when the step ends, since this one may then be busy launching the next.
-        ended = self._watcher.submit(lambda: (jax.device_get(launched.metrics), time.perf_counter()))
-        self.wait()
-        self._running = launched, ended
+        ended = self._watcher.submit(_watch, cast(jax.Array, launched.metrics["loss"]))
+        self._read(next_launch=self._before_launch)
+        self._running, self._before_launch = (launched, ended), time.perf_counter()
 
     def wait(self) -> None:
         """Waits for the step in flight. Call this before saving: it updates the tally, and raises on divergence."""
+        self._read(next_launch=math.inf)
+
+    def validated(self, step: int, result: Evaluation) -> None:
+        self.tally = self.tally._replace(val_bpb=result.bpb)
+        self._file.append(line := validation_line(step, result))
+        self._display.validation(line)
+
+    def _read(self, next_launch: float) -> None:
+        """Takes in the step in flight. The one after it was launched no sooner than `next_launch`."""
         if self._running is None:
             return
-        ((step, _, rate, wait), ended), self._running = self._running, None
-        metrics, now = ended.result()
-        values = {name: float(value) for name, value in metrics.items() if value is not None}
+        ((step, metrics, rate, wait), ended), self._running = self._running, None
+        running, now = ended.result()
+        values = {name: float(value) for name, value in jax.device_get(metrics).items() if value is not None}
         loss, grad_norm = values["loss"], values["grad_norm"]
         skips = not math.isfinite(loss + grad_norm)  # As the step itself decided.
         self.tally = Tally(self.tally.skipped + skips, self.tally.skipped_in_a_row + 1 if skips else 0)
@@ -87,16 +122,12 @@ class Monitor:
         if skips or step % self._config.log_every == 0 or step in (1, self._last_step):
             line = {"step": step, "loss": loss, "ppl": perplexity(loss), **values, "skipped": self.tally.skipped}
             self._log(line | {"learning_rate": rate * self._config.optimizer.learning_rate})
+            self._lateness = max(0.0, now - max(running, next_launch))
         if (streak := self.tally.skipped_in_a_row) >= self._config.max_skips:
             raise diverged(step, f"{streak} steps in a row were skipped (--max-skips)", step - streak)
 
-    def validated(self, step: int, result: Evaluation) -> None:
-        self.tally = self.tally._replace(val_bpb=result.bpb)
-        line = {"step": step, "val_bpb": result.bpb, "val_loss": result.loss, "val_ppl": result.ppl}
-        self._file.append(line)
-        self._display.validation(line)
-
     def _log(self, line: Line) -> None:
+        self._seconds += max(0.0, self._lateness - TIMING_ERROR * self._seconds)
         tokens_per_s = self._steps * self._config.tokens_per_step / self._seconds
         line |= {
             "tokens": line["step"] * self._config.tokens_per_step,

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from concurrent.futures import Future
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,8 +35,10 @@ class Run(NamedTuple):
     """The checkpoint, import or export whose weights a new run starts from."""
 
 
-def open_run(config: Config, folder: Path, placement: Placement, hosts: Hosts, display: Display) -> Run:
-    """Every host must call it, and the first must hold the folder."""
+def open_run(
+    config: Config, folder: Path, placement: Placement, hosts: Hosts, display: Display, holds: ExitStack
+) -> Run:
+    """Every host must call it, and the first must hold the folder. `holds` keeps the checkpoint of `--init-from`."""
     config = dataclasses.replace(config, coordinator=None, hosts=None, host_index=None)  # They are no part of the run.
     if changed := differences(from_dict(hosts.from_first(lambda: dataclasses.asdict(config))), config):
         changes = "; ".join(f"{flag(name)} is {first} there and {here} here" for name, (first, here) in changed.items())
@@ -44,7 +47,8 @@ def open_run(config: Config, folder: Path, placement: Placement, hosts: Hosts, d
     run = None
     if hosts.is_first:
         done = checkpoint_folder.newest_whole(folder)
-        run = _begin(config, folder, display) if done is None else _resume(config, folder, done, display)
+        checkpoint_folder.clear_partials(folder)
+        run = _begin(config, folder, display, holds) if done is None else _resume(config, folder, done, display)
     stored, bos, done, source = hosts.exchange(
         run and [run.record.to_json(), run.tokenizer.bos_id, run.done, run.source and str(run.source)]
     )[0]
@@ -117,7 +121,7 @@ def _announce_backends(config: Config, display: Display) -> None:
         display.note(f"{op} backend: {choice.name} ({choice.reason})")
 
 
-def _begin(config: Config, folder: Path, display: Display) -> Run:
+def _begin(config: Config, folder: Path, display: Display, holds: ExitStack) -> Run:
     source = tokenizer = retina = given = None
     if config.init_from is not None:
         asked, source = config, expand(config.init_from)
@@ -130,7 +134,7 @@ def _begin(config: Config, folder: Path, display: Display) -> Run:
         else:
             if config.tokenizer is not None:
                 raise HydraError("--init-from brings that run's tokenizer, so leave out --tokenizer")
-            origin, step = model_path.locate(source, unneeded=["optimizer"])
+            origin, step = model_path.locate(source, ["optimizer"], holds)
             source, earlier = checkpoint_folder.path_of(origin, step), checkpoints.load_record(origin, step)
             config = run_folder.inherit(earlier.config, config, origin)
             tokenizer = checkpoints.load_tokenizer(origin, step)
