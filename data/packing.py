@@ -25,7 +25,8 @@ class Pool(NamedTuple):
 
     cursor: Cursor
     offset: int
-    rows: NDArray[np.int32]
+    rows: Iterable[NDArray[np.int32]]
+    size: int  # in rows
     share: float  # of one epoch of the source
 
 
@@ -35,8 +36,9 @@ def pack(
     length: int,
     key: tuple[int, ...],
     skip: int,
+    hold: Callable[[NDArray[np.int32]], Iterable[NDArray[np.int32]]] = np.asarray,
 ) -> Generator[Pool]:
-    """Tokenizes and packs a stream, leaving out its first `skip` tokens."""
+    """Tokenizes and packs a stream, leaving out its first `skip` tokens. `hold` keeps rows until they are read."""
     start, rest, share = None, np.empty(0, np.int32), 0.0
     for chunk in chunks:
         tokens = _encode_and_mark(chunk, encode)
@@ -47,14 +49,17 @@ def pack(
         rows, rest = _cut_rows(np.concatenate([rest, tokens]), length)
         if len(rows):
             left = per_token * len(rest)
-            yield Pool(*start, rows[permutation(len(rows), *key, *chunk.cursor, 3)], share - left)
+            pool = Pool(*start, hold(rows[permutation(len(rows), *key, *chunk.cursor, 3)]), len(rows), share - left)
+            del tokens, rows  # A paused generator would keep them in memory.
+            yield pool
             start, share = (chunk.cursor, size - len(rest)), left
 
 
 def _encode_and_mark(chunk: Chunk, encode: Callable[[list[str]], NDArray[np.int32]]) -> NDArray[np.int32]:
     """Encodes up to each cut in turn. Counting BOS would not find the cuts, since some tokenizers make it from text."""
-    edges = [0, *(index + 1 for index in chunk.cuts), len(chunk.texts)]
-    parts = [encode(chunk.texts[low:high]) for low, high in pairwise(edges)]
+    texts = list(chunk.texts)
+    edges = [0, *(index + 1 for index in chunk.cuts), len(texts)]
+    parts = [encode(texts[low:high]) for low, high in pairwise(edges)]
     for part in parts[:-1]:
         part[-1] = ~part[-1]
     return np.concatenate(parts)
@@ -95,4 +100,4 @@ def _cut_rows(tokens: NDArray[np.int32], length: int) -> tuple[NDArray[np.int32]
     if len(tokens) <= length:
         return np.empty((0, length + 1), np.int32), tokens
     rows = np.lib.stride_tricks.sliding_window_view(tokens, length + 1)[::length]
-    return rows, tokens[len(rows) * length :]
+    return rows, tokens[len(rows) * length :].copy()

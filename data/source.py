@@ -7,7 +7,7 @@ but its own share, the streams finish an epoch together, and one file serves any
 
 import hashlib
 import logging
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -45,9 +45,18 @@ class Cursor(NamedTuple):
 
 class Chunk(NamedTuple):
     cursor: Cursor
-    texts: list[str]
+    texts: Iterable[str]
     share: float  # of one epoch of the whole source
     cuts: Sequence[int] = ()  # which of the texts stop short of their document's end, in rising order
+
+
+class _Passages(NamedTuple):
+    """One stream's part of a block."""
+
+    cursor: Cursor
+    texts: list[str]
+    share: float
+    cuts: set[int]
 
 
 def permutation(n: int, *key: int) -> NDArray[np.intp]:
@@ -66,13 +75,33 @@ class Source:
     held_out: frozenset[str] = field(default=frozenset(), repr=False)
     _reported: set[str] = field(default_factory=set, repr=False, compare=False)
 
-    def chunks(self, key: tuple[int, ...], stream: int, streams: int, start: Cursor, stop: Event) -> Generator[Chunk]:
-        """One stream's text from `start` on, without end."""
+    def chunks(
+        self,
+        key: tuple[int, ...],
+        stream: int,
+        streams: int,
+        start: Cursor,
+        stop: Event,
+        hold: Callable[[list[str]], Iterable[str]] = list,
+        reopen: bool = False,
+    ) -> Generator[Chunk]:
+        """One stream's text from `start` on, without end. `hold` keeps each chunk of a block until it is read.
+
+        With `reopen`, a local row group is opened anew for each block, since an open one holds two blocks' memory.
+        """
         for epoch in count(start.epoch):
             place = int(permutation(streams, *key, epoch, 0)[stream])
             span = (place / streams, (place + 1) / streams)
-            for block in self._blocks(key, span, max(start, Cursor(epoch)), stop):
-                yield from (chunk for chunk in _deal(block, key) if chunk.cursor >= start)
+            for block in self._blocks(key, span, max(start, Cursor(epoch)), stop, reopen):
+                groups = _group(block.texts, permutation(len(block.texts), *key, *block.cursor).tolist())
+                chunks = [
+                    Chunk(here, hold([block.texts[i] for i in group]), block.share / len(groups), _cuts(block, group))
+                    for index, group in enumerate(groups)
+                    if (here := block.cursor._replace(chunk=index)) >= start
+                ]
+                for done in (block.texts, block.cuts, groups):  # A paused generator would keep them in memory.
+                    done.clear()
+                yield from chunks
             if stop.is_set():
                 return
 
@@ -152,7 +181,9 @@ class Source:
                 break
         return texts
 
-    def _blocks(self, key: tuple[int, ...], span: Span, start: Cursor, stop: Event) -> Iterator[Chunk]:
+    def _blocks(
+        self, key: tuple[int, ...], span: Span, start: Cursor, stop: Event, reopen: bool = False
+    ) -> Iterator[_Passages]:
         """The passages in a span of one epoch, a block at a time, from the block that holds `start`."""
         epoch = start.epoch
         order = permutation(len(self.files), *key, epoch, 1)
@@ -173,11 +204,12 @@ class Source:
                         # except where they would mostly wait: on the network, or while skipping to their first block.
                         with nullcontext() if file.remote or b == wanted[0][0] > 0 else file.lock:
                             texts, part, cuts = self._passages(file, next(blocks), *block_span)
-                            if b == wanted[-1][0]:
+                            if b == wanted[-1][0] or (reopen and file.format == "parquet" and not file.remote):
                                 blocks.close()
-                        yield Chunk(Cursor(epoch, f, s, b), texts, file_share * share * part / n, cuts)
+                                blocks = reader.read(segments[s], b + 1)
+                        yield _Passages(Cursor(epoch, f, s, b), texts, file_share * share * part / n, cuts)
 
-    def _passages(self, file: DataFile, block: Block, low: float, high: float) -> tuple[list[str], float, list[int]]:
+    def _passages(self, file: DataFile, block: Block, low: float, high: float) -> tuple[list[str], float, set[int]]:
         """The passages whose middle lies in [low, high) of a block's characters, their part of it, and their cuts."""
         if (block.skipped or block.repaired) and not self._reported:
             self._reported.add(file.path)
@@ -188,7 +220,7 @@ class Source:
             )
         total, done, inside = sum(map(len, block.texts)), 0, 0
         kept: list[str] = []
-        cuts = []
+        cuts = set()
         for text in block.texts:
             end = done + len(text)
             for passage in cut(text, self.passage_chars):
@@ -196,9 +228,10 @@ class Source:
                     inside += len(passage)
                     if passage not in self.held_out:
                         if done + len(passage) < end:
-                            cuts.append(len(kept))
+                            cuts.add(len(kept))
                         kept.append(passage)
                 done += len(passage)
+        block.texts.clear()  # The paused reader still refers to the block.
         return kept, inside / total if total else high - low, cuts
 
 
@@ -216,20 +249,15 @@ def _divide(weights: Sequence[int] | NDArray[np.int64], span: Span) -> Iterator[
             yield i, (max(0.0, (low - first) / size), min(1.0, (high - first) / size)), size / total
 
 
-def _deal(block: Chunk, key: tuple[int, ...]) -> list[Chunk]:
-    """Shuffles a block's passages, and deals them into equal chunks of at most about `CHUNK_CHARS`."""
-    total, done, cuts = sum(map(len, block.texts)), 0, set(block.cuts)
+def _group(texts: list[str], order: list[int]) -> list[list[int]]:
+    """Deals the texts' indices, in `order`, into equal groups of at most about `CHUNK_CHARS`."""
+    total, done = sum(map(len, texts)), 0
     groups: list[list[int]] = [[] for _ in range(-(-total // CHUNK_CHARS))]
-    for i in permutation(len(block.texts), *key, *block.cursor).tolist():
+    for i in order:
         groups[done * len(groups) // total].append(i)
-        done += len(block.texts[i])
-    groups = [group for group in groups if group]
-    return [
-        Chunk(
-            block.cursor._replace(chunk=index),
-            [block.texts[i] for i in group],
-            block.share / len(groups),
-            [place for place, i in enumerate(group) if i in cuts],
-        )
-        for index, group in enumerate(groups)
-    ]
+        done += len(texts[i])
+    return [group for group in groups if group]
+
+
+def _cuts(block: _Passages, group: list[int]) -> list[int]:
+    return [place for place, i in enumerate(group) if i in block.cuts]

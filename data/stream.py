@@ -4,7 +4,8 @@ A batch's rows are dealt evenly to a fixed number of streams, and each stream re
 
     fetch and shuffle documents | tokenize, pack and shuffle rows | mix and batch
 
-Each `|` is a bounded prefetch buffer. A stream depends on nothing but its number, so any host can run it.
+Each `|` is a bounded prefetch buffer, whose text and rows wait in a `Spool`. A stream depends on nothing but its
+number, so any host can run it.
 """
 
 import math
@@ -13,6 +14,8 @@ import weakref
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
+from itertools import islice
 from threading import Event, RLock
 from typing import Any
 
@@ -21,12 +24,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .corpus import Corpus, digest
+from .errors import OutageError
 from .packing import Pool, pack, training_batch
 from .position import FORMAT, Position, check_position
 from .prefetch import prefetch
-from .source import Cursor, permutation
+from .source import Chunk, Cursor, permutation
+from .spool import Spool
 from .token_batch import TokenBatch
 from .tokenizer import Tokenizer
+
+_MIN_READERS = 8  # They may mostly wait on the network.
+_MAX_OPEN_ROW_GROUPS = 40  # those of five sources in eight streams
+_TOKENS_AT_HAND = 1 << 14  # of a lane's pool, outside the spool
 
 
 class TokenDataset(grain.IterDataset[TokenBatch]):  # type: ignore[misc]
@@ -61,19 +70,39 @@ class TokenDataset(grain.IterDataset[TokenBatch]):  # type: ignore[misc]
 
     def _open(self, position: Position, stop: Event, stack: ExitStack) -> Iterator[tuple[TokenBatch, Position]]:
         """Starts the lanes at `position`. Closing `stack` ends their threads."""
-        # A blend has many lanes, and each thread that tokenizes holds a copy of the vocabulary: so they share a few.
-        workers = stack.enter_context(ThreadPoolExecutor(min(len(self._own_streams), os.cpu_count() or 1), "tokenize"))
+        spool = stack.enter_context(closing(Spool()))
+        hold_rows = partial(spool.hold, step=_TOKENS_AT_HAND // self._length + 1)
+        streams = len(self._own_streams)
+        reopen = streams * len(self._names) > _MAX_OPEN_ROW_GROUPS
+        # Each thread that reads holds a block, and each that tokenizes a copy of the vocabulary: so lanes share a few.
+        readers = stack.enter_context(ThreadPoolExecutor(max(streams, _MIN_READERS), "read"))
+        tokenizers = stack.enter_context(ThreadPoolExecutor(min(streams, os.cpu_count() or 1), "tokenize"))
+        outages: list[OutageError] = []
 
-        def encode(texts: list[str]) -> NDArray[np.int32]:
-            return workers.submit(self._tokenizer.encode_documents, texts).result()
+        def advance[T](elements: Iterator[T]) -> T:
+            if stop.is_set():
+                raise StopIteration
+            return next(elements)
+
+        def read(chunks: Iterator[Chunk]) -> Chunk:
+            if outages:  # Otherwise each lane that queues for a reader would wait out the outage in turn.
+                raise outages[0]
+            try:
+                return advance(chunks)
+            except OutageError as error:
+                outages.append(error)
+                raise
 
         def lane(stream: int, name: str) -> _Lane:
             key, state = self._keys[name], position["streams"][str(stream)][name]
             source = self._corpus._sources[self._names.index(name)]
-            chunks = source.chunks(key, stream, self._streams, Cursor(*state["cursor"]), stop)
-            fetched = stack.enter_context(closing(prefetch(chunks, 2)))
-            pools = prefetch(pack(fetched, encode, self._length, (*key, stream), state["offset"]), 1)
-            return _Lane(stack.enter_context(closing(pools)), state)
+            chunks = source.chunks(key, stream, self._streams, Cursor(*state["cursor"]), stop, spool.hold, reopen)
+            stack.callback(chunks.close)
+            fetched = stack.enter_context(closing(prefetch(lambda: readers.submit(read, chunks).result(), 2)))
+            encode = self._tokenizer.encode_documents
+            pools = pack(fetched, encode, self._length, (*key, stream), state["offset"], hold_rows)
+            packed = stack.enter_context(closing(prefetch(lambda: tokenizers.submit(advance, pools).result(), 1)))
+            return _Lane(packed, state)
 
         return self._mix({str(s): {name: lane(s, name) for name in self._keys} for s in self._own_streams}, position)
 
@@ -156,19 +185,20 @@ class _Lane:
     def __init__(self, pools: Iterator[Pool], state: dict[str, Any]) -> None:
         self._pools, self.state = pools, dict(state)
         self._pool: Pool | None = None
+        self._rows: Iterator[NDArray[np.int32]] = iter(())
 
     def take(self) -> NDArray[np.int32]:
         state = self.state
         pool = self._pool or next(self._pools)
-        if state["row"] == len(pool.rows):
+        if state["row"] == pool.size:
             pool, state["row"] = next(self._pools), 0
         if pool is not self._pool:
             self._pool, state["cursor"], state["offset"] = pool, list(pool.cursor), pool.offset
-        row: NDArray[np.int32] = pool.rows[state["row"]]
+            self._rows = islice(pool.rows, state["row"], None)
         state["row"] += 1
         state["rows"] += 1
-        state["epochs"] += pool.share / len(pool.rows)
-        return row
+        state["epochs"] += pool.share / pool.size
+        return next(self._rows)
 
 
 def _next_row(lanes: dict[str, _Lane], shares: dict[str, float]) -> NDArray[np.int32]:

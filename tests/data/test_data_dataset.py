@@ -1,8 +1,12 @@
-"""The Grain dataset: its weights, its state under Grain's transforms, and its threads."""
+"""The Grain dataset: its weights, its state under Grain's transforms, its threads and its memory."""
 
+import hashlib
+import json
 import subprocess
 import sys
 import threading
+import time
+import tracemalloc
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -11,9 +15,9 @@ import grain
 import jax
 import numpy as np
 import pytest
-from data_cases import byte_tokenizer, corpus_of, documents, through_json, write
+from data_cases import byte_tokenizer, corpus_of, documents, take, through_json, write
 
-from hydra_jax.data import DataError, TokenBatch, dataset, merge_positions
+from hydra_jax.data import DataError, OutageError, TokenBatch, dataset, merge_positions, readers, source, spool, stream
 from hydra_jax.data.batches import read_ahead
 
 BOS = 256
@@ -71,6 +75,27 @@ def test_a_bos_counts_only_where_a_document_ended(tmp_path, small_blocks, cut_by
         np.testing.assert_array_equal(batch.starts, batch.inputs == BOS)
         seen |= set(batch.weights[batch.targets == BOS].tolist())
     assert seen == {0, 1}
+
+
+@pytest.mark.parametrize("large_blend", [False, True])
+@pytest.mark.parametrize(("streams", "expected"), [(1, "f29f11bf71fc6df6"), (4, "0bf5dca284eefdea")])
+def test_tokens_and_positions_are_those_of_release_18ffb11(tmp_path, monkeypatch, streams, expected, large_blend):
+    monkeypatch.setattr(readers, "BLOCK_BYTES", 40_000)
+    monkeypatch.setattr(source, "CHUNK_CHARS", 3000)
+    if large_blend:
+        monkeypatch.setattr(spool, "MEMORY_BYTES", 50_000)
+        monkeypatch.setattr(stream, "_MAX_OPEN_ROW_GROUPS", 0)
+    write(tmp_path / "long.jsonl", documents(8, "long", words=(200, 900)))
+    write(tmp_path / "short.jsonl", documents(1000, "short"))
+    (tmp_path / "mix.toml").write_text(
+        "phases = [0, 0.5]\n"
+        'sources.b = { path = "long.jsonl", weight = [3, 1] }\n'
+        'sources.a = { path = "sample", weight = 4 }\n'
+        'sources.c = { path = "short.jsonl", weight = [0, 2] }\n'
+    )
+    batches = take(corpus_of(tmp_path / "mix.toml", streams=streams), 100, seed=3, length=512)
+    found = json.dumps([(batch.tokens.tolist(), batch.position["streams"]) for batch in batches], sort_keys=True)
+    assert hashlib.sha256(found.encode()).hexdigest()[:16] == expected
 
 
 TRANSFORMS = {
@@ -152,3 +177,48 @@ print(next(plain).tokens.shape, next(ahead)[0])
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120, check=True)
     assert (result.stdout, result.stderr) == ("(2, 9) 3\n", "")
+
+
+def blend_of(folder, path, count, **settings):
+    (folder / "mix.toml").write_text(
+        "".join(f'sources.{i} = {{ path = "{path}", weight = 1 }}\n' for i in range(count))
+    )
+    return corpus_of(folder / "mix.toml", val_data=str(write(folder / "val.txt", ["held out"])), **settings)
+
+
+def test_a_source_that_waits_holds_neither_its_text_nor_its_rows(tmp_path, monkeypatch):
+    """Each lane has read a block of 200 kB and packed 800 kB of rows."""
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 300_000)
+    write(tmp_path / "a.parquet", [f"{i:09} " * 100 for i in range(200)], group=200)
+    batches = open_dataset(blend_of(tmp_path, "a.parquet", 12, streams=1), rows=12, length=64, steps=1)
+    tracemalloc.start()
+    try:
+        with closing(iter(batches)) as iterator:
+            next(iterator)
+            deadline = time.monotonic() + 60
+            while tracemalloc.get_traced_memory()[0] > 12 * 200_000:  # until the buffers are full
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_full_temporary_folder_is_named(monkeypatch):
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 500_000)
+    with closing(spool.Spool()) as waiting:
+        waiting._database.execute("PRAGMA max_page_count = 20")
+        texts = [["x" * 490_000], ["y" * 50_000, "z"]]  # The first fits only in memory, and the second goes to disk.
+        for _ in range(50):  # The room of what was read is used again.
+            assert list(map(list, [waiting.hold(part, 1) for part in texts])) == texts
+        with pytest.raises(DataError, match=r"disk is full.*TMPDIR"):
+            waiting.hold(["x" * 1_000_000])
+
+
+def test_the_lanes_of_a_blend_do_not_wait_out_an_outage_in_turn(hub, tmp_path):
+    hub.publish("owner/set", {"a.parquet": write(tmp_path / "a.parquet", documents(60))})
+    batches = open_dataset(blend_of(tmp_path, "hf://datasets/owner/set", 20, streams=2, outage_seconds=1))
+    hub.fault, hub.retry_after = lambda request: 429, 1000  # too long to wait for, so each lane that tries asks once
+    asked = len(hub.requests)
+    with pytest.raises(OutageError, match="HTTP 429"):
+        read(batches, 1)
+    assert len(hub.requests) - asked <= 8  # the readers, and not the 40 lanes
