@@ -71,7 +71,7 @@ def gumbel_rows(key: Array, rows: Int[Array, " rows"], width: int) -> Float[Arra
     high = jax.lax.mulhi(row, size) + (low < row * size).astype(jnp.uint32)
     first, second = threefry_2x32(jax.random.key_data(key), jnp.stack([high, low]))
     uniform = ((first ^ second) >> 9).astype(jnp.float32) / 2**23
-    return -jnp.log(-jnp.log(jnp.maximum(uniform, jnp.finfo(jnp.float32).tiny)))
+    return -jnp.log(-jnp.log(jnp.maximum(uniform, np.finfo(np.float32).tiny)))
 
 
 def _least_kept(logits: Float[Array, "rows vocab"], top_k: int, top_p: float) -> Float[Array, "rows 1"]:
