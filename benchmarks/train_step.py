@@ -97,9 +97,9 @@ def measure(config, state, arguments, official):
         """Runs the last steps of a period as the training loop does, one step ahead of the device."""
         nonlocal state, memory
         began, metrics, steps = time.perf_counter(), None, range(period - count + 1, period + 1)
-        for fed in feed(itertools.repeat(batch), config, memory, fingerprints, steps=steps, bos=BOS):
+        for fed in feed(itertools.repeat((batch, {}, 0.0)), config, memory, fingerprints, steps=steps, bos=BOS):
             before, memory = metrics, fed.memory
-            state, metrics = step(state, batch.tokens, fed.recalled, RATE)
+            state, metrics = step(state, batch, fed.recalled, RATE)
             jax.block_until_ready(before)
         jax.block_until_ready((state, memory))
         elapsed = time.perf_counter() - began

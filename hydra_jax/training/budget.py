@@ -12,7 +12,7 @@ from hydra_jax import compilation, htm
 from hydra_jax.config import Config
 from hydra_jax.config_checks import check
 from hydra_jax.config_limits import MAX_STEPS
-from hydra_jax.data import Batch
+from hydra_jax.data import TokenBatch
 from hydra_jax.mesh.devices import in_thread
 from hydra_jax.mesh.hosts import Hosts
 from hydra_jax.mesh.sharding import Placement
@@ -56,18 +56,18 @@ def _seconds_per_step(config: Config, bos: int, placement: Placement, hosts: Hos
     recalled, branch_seconds = (None, 0.0) if config.no_htm else _time_branch(config, batch, bos, placement)
     ends: list[float] = []
     while len(ends) < 3 or hosts.from_first(lambda: ends[-1] - ends[0] < TIMING_SECONDS):
-        state, _ = jax.block_until_ready(step(state, batch.tokens, recalled, np.float32(0)))
+        state, _ = jax.block_until_ready(step(state, batch, recalled, np.float32(0)))
         ends.append(time.perf_counter())
     return float(np.median(np.diff(ends))) + branch_seconds
 
 
-def _time_branch(config: Config, batch: Batch, bos: int, placement: Placement) -> tuple[htm.Recall | None, float]:
+def _time_branch(config: Config, batch: TokenBatch, bos: int, placement: Placement) -> tuple[htm.Recall | None, float]:
     """The batch's recall, and the seconds per step that recalling and the pooler's learning take over a period."""
     fingerprints, period = synthetic.fingerprints(config), config.htm.period
     memory = htm.initial_state(config.htm, fingerprints, backend=config.kernel_backend)
     memory, fingerprints = placement.put((memory, fingerprints))
     for count in (1, min(period, MAX_TIMED_PERIOD)):  # The first round compiles.
         began, steps = time.perf_counter(), range(period - count + 1, period + 1)
-        for fed in feed(itertools.repeat(batch), config, memory, fingerprints, steps=steps, bos=bos):
+        for fed in feed(itertools.repeat((batch, {}, 0.0)), config, memory, fingerprints, steps=steps, bos=bos):
             jax.block_until_ready((fed.recalled, fed.memory))
     return fed.recalled, (time.perf_counter() - began) / count

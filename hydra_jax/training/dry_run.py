@@ -91,8 +91,7 @@ def _sharding(config: Config, placement: Placement) -> dict[str, str]:
 def _memory(config: Config, placement: Placement, rows: int, passes: int) -> dict[str, int]:
     """Bytes at the peak, which is at the end of a forward pass."""
     state, whole = state_shapes(config, placement), state_shapes(config).weights
-    tokens, recalled = input_shapes(config, rows)
-    shares = jax.ShapeDtypeStruct((rows, config.length), "float32")
+    (tokens, _, shares), recalled = input_shapes(config, rows)
     item = jax.numpy.dtype(config.dtype).itemsize
 
     def kept(weights: Any, *inputs: Any) -> Any:

@@ -1,5 +1,6 @@
 """What each step is fed: a batch, and the memory's recall for it, which is computed some steps ahead."""
 
+import collections
 import itertools
 import time
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float
 
 from hydra_jax import htm
 from hydra_jax.config import Config
-from hydra_jax.data import Batch, DataError
+from hydra_jax.data import DataError, Position, TokenBatch
 from hydra_jax.htm.pooler import Sdrs
 
 
@@ -22,9 +23,10 @@ class Wait(NamedTuple):
 
 
 class Fed(NamedTuple):
-    """One step's inputs. `batch.position` and `memory` are what to save after it, however far reading has got."""
+    """One step's inputs. `position` and `memory` are what to save after it, however far reading has got."""
 
-    batch: Batch
+    batch: TokenBatch
+    position: Position
     wait: Wait
     recalled: htm.Recall | None = None
     memory: htm.HtmState | None = None
@@ -32,7 +34,7 @@ class Fed(NamedTuple):
 
 
 def feed(
-    batches: Iterable[Batch],
+    batches: Iterable[tuple[TokenBatch, Position, float]],
     config: Config,
     memory: htm.HtmState | None,
     fingerprints: Sdrs | None,
@@ -42,19 +44,21 @@ def feed(
 ) -> Iterator[Fed]:
     """The inputs of `steps`, which count from 1. A `DataError` comes only after every batch that was read before it."""
     wait, failure = Wait(), None
+    positions: collections.deque[Position] = collections.deque()
 
-    def read() -> Iterator[Batch]:
+    def read() -> Iterator[TokenBatch]:
         nonlocal wait, failure
         try:
-            for batch in itertools.islice(batches, len(steps)):
-                wait = Wait(wait.seconds + batch.waited, time.perf_counter())
+            for batch, position, waited in itertools.islice(batches, len(steps)):
+                wait = Wait(wait.seconds + waited, time.perf_counter())
+                positions.append(position)
                 yield batch
         except DataError as error:
             failure = error
 
     if memory is None or fingerprints is None:
         for batch in read():
-            yield Fed(batch, wait)
+            yield Fed(batch, positions.popleft(), wait)
             wait = Wait()
     else:
         usage = _column_usage(config.htm, memory.codes)
@@ -62,7 +66,7 @@ def feed(
             read(), config.htm, memory, fingerprints, step=steps.start - 1, bos=bos, backend=config.kernel_backend
         )
         for step, (batch, recalled, state) in enumerate(recalls, steps.start):
-            yield Fed(batch, wait, recalled, state, usage)
+            yield Fed(batch, positions.popleft(), wait, recalled, state, usage)
             wait = Wait()
             if step % config.htm.period == 0:
                 usage = _column_usage(config.htm, state.codes)

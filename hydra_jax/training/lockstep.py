@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import jax
 
-from hydra_jax.data import Batch, DataError
+from hydra_jax.data import DataError
 from hydra_jax.errors import HydraError
 from hydra_jax.mesh.devices import in_thread
 from hydra_jax.mesh.hosts import Hosts
@@ -18,7 +18,7 @@ PATIENCE = 120.0
 """The most seconds that a host with an error waits for the others, which may be waiting for it in a collective."""
 
 
-def shared_batches(batches: Iterator[Batch], interrupts: Interrupts, hosts: Hosts) -> Iterator[Batch]:
+def shared_batches[Batch](batches: Iterator[Batch], interrupts: Interrupts, hosts: Hosts) -> Iterator[Batch]:
     """A batch once every host has its part. Otherwise all raise: `DataError` for any host's data, or `Abandoned`."""
     items = interrupts.abandonable(batches)
     while True:

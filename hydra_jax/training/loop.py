@@ -11,7 +11,8 @@ import numpy as np
 
 from hydra_jax import compilation
 from hydra_jax.config import Config
-from hydra_jax.data import Batches, progress
+from hydra_jax.data import dataset, progress
+from hydra_jax.data.batches import ReadAhead, read_ahead
 from hydra_jax.htm.branch import Codes
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.mesh import devices
@@ -132,18 +133,13 @@ def _summary(run: Run, parameters: int, sample: str, curves: Curves) -> Summary:
     )
 
 
-def _open_batches(run: Run, job: _Job) -> Batches:
-    config = run.record.config
-    return Batches(
-        run.corpus,
-        run.tokenizer,
-        rows=config.batch,
-        length=config.length,
-        steps=run.record.steps,
-        seed=config.seed,
-        position=checkpoints.load_position(run.folder, run.done) if run.done else None,
-        host=(job.hosts.index, job.hosts.count),
-        place=job.placement.put_rows,
+def _open_batches(run: Run, job: _Job) -> ReadAhead:
+    config, host = run.record.config, (job.hosts.index, job.hosts.count)
+    shape = {"rows": config.batch, "length": config.length, "steps": run.record.steps}
+    return read_ahead(
+        dataset(run.corpus, run.tokenizer, **shape, seed=config.seed, host=host),
+        checkpoints.load_position(run.folder, run.done) if run.done else None,
+        lambda batch: jax.tree.map(job.placement.put_rows, batch),
         burst=1 if config.no_htm else config.htm.steps_ahead(config.batch // job.placement.devices),
     )
 
@@ -178,7 +174,7 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
         fingerprints = None if run.retina is None else placement.put(run.retina.fingerprints)
         hosts.meet()
         # A made-up batch compiles the recall too, before the clock starts.
-        made_up = [synthetic.batch(config, bos, placement)]
+        made_up = [(synthetic.batch(config, bos, placement), {}, 0.0)]
         jax.block_until_ready(list(feed(made_up, config, memory, fingerprints, steps=range(1, 2), bos=bos)))
         train_step = compiling.result()
         todo = range(run.done + 1, steps + 1)
@@ -203,7 +199,7 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
             hosts.meet()
             if not _is_finite(state.weights):  # A finite gradient can still overflow a weight, at an absurd rate.
                 raise diverged(done, "the weights are not finite", done)
-            saver.save(done, state, fed.memory, fed.batch.position, monitor.tally)
+            saver.save(done, state, fed.memory, fed.position, monitor.tally)
             saved = done
 
         try:
@@ -212,7 +208,7 @@ def _run_steps(run: Run, job: _Job, metrics: MetricsFile) -> tuple[Weights, Code
                     profiler.before(step)
                 rate = schedule(config.optimizer, step, steps)
                 codes = None if fed.memory is None else fed.memory.codes
-                state, measured = train_step(state, fed.batch.tokens, fed.recalled, np.float32(rate))
+                state, measured = train_step(state, fed.batch, fed.recalled, np.float32(rate))
                 done, last = step, fed
                 monitor.add(Launched(step, {**measured._asdict(), "column_usage": fed.column_usage}, rate, fed.wait))
                 if step == todo.start:

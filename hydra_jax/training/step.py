@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from hydra_jax.compilation import REPEATABLE, without_collecting
 from hydra_jax.config import Config
+from hydra_jax.data import TokenBatch
 from hydra_jax.htm import Recall
 from hydra_jax.mesh import sharding
 from hydra_jax.mesh.sharding import ONE_DEVICE, ROWS, WHOLE, Placement
@@ -70,9 +71,9 @@ def lower_step(config: Config, bos: int, placement: Placement = ONE_DEVICE) -> C
 
 
 def trace_step(config: Config, bos: int, placement: Placement = ONE_DEVICE) -> jax.stages.Traced:
-    """Traces `step(state, tokens, recalled, rate) -> (state, StepMetrics)`, which takes over the old state's memory.
+    """Traces `step(state, batch, recalled, rate) -> (state, StepMetrics)`, which takes over the old state's memory.
 
-    `tokens` is int32 [batch, length + 1]. `recalled` is the memory's `Recall` for its inputs, or None without the
+    `recalled` is the memory's `Recall` for the batch's inputs, or None without the
     branch. `rate` is the schedule's share of the peak learning rate: as an argument, it lets one cached program serve
     every budget. If the loss or the gradient's norm is not finite, the state comes back unchanged.
     """
@@ -91,12 +92,11 @@ def trace_step(config: Config, bos: int, placement: Placement = ONE_DEVICE) -> j
         return jax.lax.scan(lambda sums, part: (optax.tree.add(sums, one_pass(weights, *part)), None), zeros, parts)[0]
 
     def train_step(
-        state: TrainState, tokens: Int[Array, "rows length+1"], recalled: Recall | None, rate: Float[Array, ""]
+        state: TrainState, batch: TokenBatch, recalled: Recall | None, rate: Float[Array, ""]
     ) -> tuple[TrainState, StepMetrics]:
         # Shares of the whole batch's mean, so that passes and devices simply add up however many tokens each scores.
-        scored = tokens[:, 1:] != bos
-        shares = scored / jnp.maximum(placement.total(scored.sum()), 1)
-        sums, gradients = accumulate(state.weights, tokens, recalled, shares)
+        shares = batch.weights / jnp.maximum(placement.total(batch.weights.sum()), 1)
+        sums, gradients = accumulate(state.weights, batch.tokens, recalled, shares)
         loss, gate = placement.total(sums)
         with jax.named_scope("optimizer"):
             gradients = sharding.sum_gradients(placement, gradients, specs.weights)
@@ -127,11 +127,11 @@ def pass_loss(config: Config, bos: int) -> Callable[[Weights, Array, Recall | No
     return loss
 
 
-def input_shapes(config: Config, rows: int) -> tuple[jax.ShapeDtypeStruct, Recall | None]:
-    """The tokens and the recall of this many rows."""
-    tokens = jax.ShapeDtypeStruct((rows, config.length + 1), jnp.int32)
-    if config.no_htm:
-        return tokens, None
+def input_shapes(config: Config, rows: int) -> tuple[TokenBatch, Recall | None]:
+    """The batch and the recall of this many rows."""
     each, votes = (rows, config.length), config.htm.voters * config.htm.cells
+    batch = TokenBatch(*map(jax.ShapeDtypeStruct, [(rows, config.length + 1), each, each], ["int32", bool, "float32"]))
+    if config.no_htm:
+        return batch, None
     shapes: Any = map(jax.ShapeDtypeStruct, [(*each, votes), (*each, votes), each], ["int32", "uint8", "float32"])
-    return tokens, Recall._make(shapes)
+    return batch, Recall._make(shapes)

@@ -5,20 +5,20 @@ import numpy as np
 from jaxtyping import Array, UInt16
 
 from hydra_jax.config import Config
-from hydra_jax.data import Batch
+from hydra_jax.data import TokenBatch
 from hydra_jax.mesh.sharding import ONE_DEVICE, ROWS, Placement
 
 MEAN_DOCUMENT = 400
 
 
-def batch(config: Config, bos: int, placement: Placement = ONE_DEVICE) -> Batch:
+def batch(config: Config, bos: int, placement: Placement = ONE_DEVICE) -> TokenBatch:
     """Documents whose tokens follow Zipf's law, as those of text do."""
     random, shape = np.random.default_rng(0), (config.batch, config.length + 1)
     frequencies = 1 / np.arange(1, config.model.vocab_size + 1)
     tokens = random.choice(len(frequencies), shape, p=frequencies / frequencies.sum())
     tokens[tokens == bos] = (bos + 1) % len(frequencies)
     tokens[random.random(shape) < 1 / MEAN_DOCUMENT] = bos
-    return Batch(placement.put(tokens.astype(np.int32), ROWS), {}, 0.0)
+    return placement.put(TokenBatch.of_text(tokens.astype(np.int32), bos), ROWS)
 
 
 def fingerprints(config: Config) -> UInt16[Array, "vocab bits"]:
