@@ -21,10 +21,11 @@ from benchmarks.ablation_arms import CPU, TOY, Setup, arms_of
 from benchmarks.ablation_programs import backend_of
 from benchmarks.ablation_runs import Runner
 from benchmarks.ablation_table import best_rate, markdown
-from hydra_jax import HydraError, compilation, data, htm
-from hydra_jax.data.atomic import replacing
+from hydra_jax import HydraError, data, htm
+from hydra_jax.base.atomic import replacing
 from hydra_jax.model import backends
 from hydra_jax.model.size import parameter_count
+from hydra_jax.runtime import compilation
 from pallas_kernels.backends import UnsupportedError
 
 FORMAT = 1

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks import ablation_ngram, recall_tasks
 from benchmarks.ablation_programs import RECIPE, Programs, lower_programs
 from hydra_jax import data, htm
-from hydra_jax.compilation import REPEATABLE
+from hydra_jax.runtime.compilation import REPEATABLE
 from hydra_jax.training.optimizer import schedule
 
 

@@ -18,10 +18,10 @@ from flax import nnx, traverse_util
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import hydra_jax
-from hydra_jax.formats import nf12
-from hydra_jax.formats.tensors import BFLOAT16, is_matrix
 from hydra_jax.inference import loading
 from hydra_jax.model.language_model import LanguageModel, weights_of
+from hydra_jax.storage import nf12
+from hydra_jax.storage.tensors import BFLOAT16, is_matrix
 
 LEAST_BYTES = 8_000_000  # A smaller matrix is timed several times over.
 

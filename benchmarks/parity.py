@@ -17,8 +17,9 @@ import numpy as np
 import optax
 from flax import nnx
 
-from hydra_jax import ModelConfig, compilation
+from hydra_jax import ModelConfig
 from hydra_jax.model.language_model import LanguageModel, outline, weights_of
+from hydra_jax.runtime import compilation
 
 BOS = 2
 SHORTEST, LONGEST, TESTED = 3, 160, 256

@@ -24,10 +24,11 @@ import numpy as np
 
 import hydra_jax
 from benchmarks.timing import print_kernels
-from hydra_jax import compilation, htm
+from hydra_jax import htm
 from hydra_jax.model.language_model import scan_layout
 from hydra_jax.model.size import flops_per_token, parameter_count
-from hydra_jax.training import hardware, synthetic
+from hydra_jax.runtime import compilation, hardware
+from hydra_jax.training import synthetic
 from hydra_jax.training.feed import feed
 from hydra_jax.training.step import compile_step, initial_state, state_shapes
 from pallas_kernels.mamba3 import choose_backend

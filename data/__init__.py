@@ -26,10 +26,11 @@ Mistakes and bad files raise `DataError`. Its subclass `OutageError` means that 
 position is still good, so save and exit. Warnings go to the `logging` module.
 """
 
+from hydra_jax.base.errors import DataError, OutageError
+
 from .batches import Batch, Batches, dataset
 from .config import DataConfig
 from .corpus import Corpus, make_tokenizer, open_corpus
-from .errors import DataError, OutageError
 from .inspection import Inspection, inspect, read_documents
 from .packing import validation_batches
 from .position import Position, merge_positions, progress

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from hydra_jax.base.errors import DataError
+
 from .corpus import Corpus
-from .errors import DataError
 from .position import Position
 from .token_batch import TokenBatch
 from .tokenizer import Tokenizer

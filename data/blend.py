@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .errors import DataError
+from hydra_jax.base.errors import DataError
+
 from .files import expand
 from .wording import short
 

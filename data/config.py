@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from .errors import DataError
+from hydra_jax.base.errors import DataError
 
 
 @dataclass(frozen=True)

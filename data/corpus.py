@@ -11,10 +11,11 @@ from itertools import repeat
 from threading import Event
 from typing import Any
 
-from . import cache
+from hydra_jax.base import cache
+from hydra_jax.base.errors import DataError, check_format
+
 from .blend import Blend, Entry
 from .config import DataConfig
-from .errors import DataError, check_format
 from .files import DataFile, Listing, left_out_lines, summary, why_none
 from .locate import choose
 from .names import role

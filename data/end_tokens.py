@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .errors import DataError
+from hydra_jax.base.errors import DataError
+
 from .library_format import steps
 
 CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")

@@ -11,7 +11,8 @@ from pathlib import Path, PurePosixPath
 from threading import Event, Lock
 from typing import BinaryIO
 
-from .errors import DataError
+from hydra_jax.base.errors import DataError
+
 from .legacy import role as legacy_role
 from .names import COMPRESSED, NOTES, PROJECT_FILES, format_of, role
 from .wording import first_few, in_units

@@ -26,7 +26,8 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined, unused-ignore]
     validate_repo_id,
 )
 
-from .errors import DataError, OutageError
+from hydra_jax.base.errors import DataError, OutageError
+
 from .files import DataFile, Listing, single, sort_out
 from .names import format_of
 from .text import repair

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from hydra_jax.base.errors import DataError
+
 from .config import DataConfig
-from .errors import DataError
 from .files import DataFile
 from .locate import choose, to_score
 from .readers import read_blocks

@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from hydra_jax.base.errors import DataError
+
 from .blend import Blend, Entry, read_blend
 from .config import DataConfig
-from .errors import DataError
 from .files import DataFile, Listing, list_local, refuse_pointer, sort_out
 
 

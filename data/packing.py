@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import DataError
+from hydra_jax.base.errors import DataError
+
 from .source import CHUNK_CHARS, Chunk, Cursor, permutation
 from .text import cut
 from .token_batch import TokenBatch

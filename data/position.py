@@ -9,7 +9,8 @@ many rows of that pool are used (`row`), its standing in the mix (`credit`), and
 from collections.abc import Iterable
 from typing import Any
 
-from .errors import DataError, check_format
+from hydra_jax.base.errors import DataError, check_format
+
 from .tokenizer import Tokenizer
 
 FORMAT = 1

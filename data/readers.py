@@ -17,8 +17,9 @@ from typing import BinaryIO, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from hydra_jax.base.errors import DataError
+
 from .decoding import decoded_size, line_at, open_utf8
-from .errors import DataError
 from .files import DataFile, refuse_pointer
 from .text import repair
 from .wording import short, some

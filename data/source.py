@@ -18,7 +18,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import DataError
+from hydra_jax.base.errors import DataError
+
 from .files import DataFile
 from .readers import Block, open_reader
 from .text import cut, head

@@ -9,7 +9,7 @@ from itertools import chain
 from threading import RLock
 from typing import Any
 
-from .errors import DataError
+from hydra_jax.base.errors import DataError
 
 MEMORY_BYTES = 256 << 20
 

@@ -23,8 +23,9 @@ import grain
 import numpy as np
 from numpy.typing import NDArray
 
+from hydra_jax.base.errors import OutageError
+
 from .corpus import Corpus, digest
-from .errors import OutageError
 from .packing import Pool, pack, training_batch
 from .position import FORMAT, Position, check_position
 from .prefetch import prefetch

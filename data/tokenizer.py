@@ -15,9 +15,10 @@ import numpy as np
 import tiktoken
 from numpy.typing import NDArray
 
-from .atomic import replacing
+from hydra_jax.base.atomic import replacing
+from hydra_jax.base.errors import DataError, OutageError, check_format
+
 from .end_tokens import CONFIG_FILES, declared
-from .errors import DataError, OutageError, check_format
 from .files import expand
 from .library_format import from_ranks
 from .pretrained import BOS, Pretrained

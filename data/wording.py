@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .errors import printable
+from hydra_jax.base.errors import printable
 
 
 def short(value: object, limit: int = 300) -> str:

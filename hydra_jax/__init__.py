@@ -5,16 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hydra_jax.config import Backend, Config, ExportFormat, ModelConfig, OptimizerConfig, Precision, preset
-from hydra_jax.errors import HydraError
-from hydra_jax.htm_config import HtmConfig
-from hydra_jax.model_config import Decay
+from hydra_jax.base.errors import HydraError
+from hydra_jax.config import Backend, Config, ExportFormat, HtmConfig, ModelConfig, OptimizerConfig, Precision, preset
+from hydra_jax.config.model import Decay
 
 if TYPE_CHECKING:
     from hydra_jax.data import Tokenizer
     from hydra_jax.inference.trained_model import TrainedModel
+    from hydra_jax.reporting.metrics import Summary
     from hydra_jax.training.dry_run import Plan
-    from hydra_jax.training.metrics import Summary
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,9 +41,9 @@ def train(config: Config, *, on_metrics: Callable[[dict[str, float]], object] | 
     """
     began = time.perf_counter()
     _check_config(config)
-    from hydra_jax.training import loop
+    from hydra_jax.training import trainer
 
-    return loop.train(config, began, on_metrics)
+    return trainer.train(config, began, on_metrics)
 
 
 def dry_run(config: Config) -> "Plan":
@@ -92,7 +91,7 @@ def export(
         tokenizer: As for `load`.
         overwrite: Replace an earlier import or export in `out`.
     """
-    from hydra_jax import conversion
+    from hydra_jax.storage import conversion
 
     return conversion.export(checkpoint, out, format, dtype, no_htm, tokenizer, overwrite)
 
@@ -113,7 +112,7 @@ def import_checkpoint(
         tokenizer: As for `load`. By default the source's tokenizer.json, if it has one.
         overwrite: Replace an earlier import or export in `out`.
     """
-    from hydra_jax import conversion
+    from hydra_jax.storage import conversion
 
     return conversion.import_checkpoint(source, out, decay, tokenizer, overwrite)
 

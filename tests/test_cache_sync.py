@@ -9,13 +9,13 @@ import pytest
 from huggingface_hub import constants
 from jax.experimental.compilation_cache import compilation_cache
 
-from hydra_jax import compilation
-from hydra_jax.data import DataConfig, Tokenizer, cache, make_tokenizer, open_corpus
-from hydra_jax.errors import HydraError
+from hydra_jax.base import cache
+from hydra_jax.base.errors import HydraError
+from hydra_jax.config.htm import RetinaConfig
+from hydra_jax.data import DataConfig, Tokenizer, make_tokenizer, open_corpus
 from hydra_jax.htm import Retina, retina_for
-from hydra_jax.htm_config import RetinaConfig
-from hydra_jax.training import cache_sync
-from hydra_jax.training.cache_sync import CacheSync
+from hydra_jax.runtime import cache_sync, compilation
+from hydra_jax.runtime.cache_sync import CacheSync
 
 REPO = "owner/cache"
 HUB = f"hf://{REPO}"

@@ -13,8 +13,8 @@ import pytest
 from micro_run import micro_config
 
 import hydra_jax
-from hydra_jax import compilation
-from hydra_jax.data import cache
+from hydra_jax.base import cache
+from hydra_jax.runtime import compilation
 from hydra_jax.training import loop, start
 from pallas_kernels import backends
 from pallas_kernels.inhibition import pallas

@@ -13,7 +13,7 @@ import pytest
 import hydra_jax
 from hydra_jax import Config, HtmConfig, HydraError, ModelConfig, OptimizerConfig, preset
 from hydra_jax.config import differences, from_dict
-from hydra_jax.htm_config import PoolerConfig, RetinaConfig
+from hydra_jax.config.htm import PoolerConfig, RetinaConfig
 
 
 def test_paths_and_numbers_become_what_json_can_store():

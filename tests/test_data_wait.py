@@ -9,12 +9,15 @@ from micro_run import micro_config, read_metrics
 
 from hydra_jax import htm
 from hydra_jax.data import Batches, make_tokenizer, open_corpus
-from hydra_jax.training import hardware, monitor, synthetic
-from hydra_jax.training.checkpoint_folder import Tally
-from hydra_jax.training.display import Display
+from hydra_jax.reporting import monitor
+from hydra_jax.reporting.display import Display
+from hydra_jax.reporting.metrics import figures
+from hydra_jax.runtime import hardware
+from hydra_jax.storage.checkpoint_folder import Status
+from hydra_jax.storage.metrics_file import MetricsFile
+from hydra_jax.storage.run_folder import Record
+from hydra_jax.training import synthetic
 from hydra_jax.training.feed import Wait, feed
-from hydra_jax.training.metrics import MetricsFile, figures
-from hydra_jax.training.run_folder import Record
 
 CONFIG = micro_config("", "", log_every=1)
 
@@ -40,7 +43,7 @@ def test_only_reading_that_outlasts_the_running_step_counts(tmp_path, monkeypatc
     monkeypatch.setattr(monitor, "time", types.SimpleNamespace(perf_counter=lambda: now))
     monkeypatch.setattr(hardware, "peak_flops", lambda device: 1e12)
     file = MetricsFile(tmp_path / "metrics.jsonl", 0)
-    watcher = monitor.Monitor(Record(CONFIG, 4, {}, None), file, Display(), 0.0, Tally())
+    watcher = monitor.Monitor(Record(CONFIG, 4, {}, None), file, Display(), 0.0, Status())
     # Each step takes 1 s. Reading is hidden, then ends 3 s after the step before, then is not what held things up.
     ends_and_waits = [(1, Wait()), (2, Wait(0.9, 0.95)), (6, Wait(3.9, 5)), (8, Wait(0.5, 7))]
     for step, (end, wait) in enumerate(ends_and_waits, 1):

@@ -15,13 +15,13 @@ from micro_run import MICRO_HTM, MICRO_MODEL
 import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.cli import main
-from hydra_jax.compilation import REPEATABLE
 from hydra_jax.data import Tokenizer
 from hydra_jax.inference import generation
 from hydra_jax.inference.continuation import continuations
 from hydra_jax.inference.sampling import Sampler, gumbel_rows
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model import LanguageModel
+from hydra_jax.runtime.compilation import REPEATABLE
 
 PROMPT = "the state carries what each"
 

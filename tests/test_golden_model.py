@@ -10,9 +10,9 @@ import pytest
 from flax import nnx
 
 import hydra_jax
-from hydra_jax.formats import model_folder
-from hydra_jax.formats.mamba_ssm import to_state_dict
 from hydra_jax.model.language_model import outline
+from hydra_jax.storage import model_folder
+from hydra_jax.storage.mamba_ssm import to_state_dict
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

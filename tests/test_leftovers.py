@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from hydra_jax.data import atomic, cache
-from hydra_jax.formats import sealed_folder
-from hydra_jax.training import cache_transfer
+from hydra_jax.base import atomic, cache
+from hydra_jax.runtime import cache_transfer
+from hydra_jax.storage import export_folder
 
 HEX = "0123456789abcdef" * 2
 
@@ -55,9 +55,9 @@ def test_an_export_clears_killed_ones_and_the_replaced_one_only_once_it_is_whole
     for name in (killed, f"{killed}.old", own):
         (tmp_path / name).mkdir()
         (tmp_path / name / "file").write_text("x")
-    with sealed_folder.writing(tmp_path / "out[1]", False) as live:
+    with export_folder.writing(tmp_path / "out[1]", False) as live:
         (live / "file").write_text("x")
-        with pytest.raises(ZeroDivisionError), sealed_folder.writing(tmp_path / "out[1]", False):
+        with pytest.raises(ZeroDivisionError), export_folder.writing(tmp_path / "out[1]", False):
             raise ZeroDivisionError
         assert names(tmp_path) == {live.name, f"{killed}.old", own}
     assert names(tmp_path) == {"out[1]", own}

@@ -10,7 +10,7 @@ import hydra_jax
 from hydra_jax import HydraError, preset
 from hydra_jax.cli import main
 from hydra_jax.config import from_dict
-from hydra_jax.mesh.sharding import ONE_DEVICE
+from hydra_jax.runtime.sharding import ONE_DEVICE
 from hydra_jax.training import budget, capacity
 
 

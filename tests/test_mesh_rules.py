@@ -22,12 +22,12 @@ from test_train_step import assert_the_layers_share_the_fused_kernels
 import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.cli import main
+from hydra_jax.config.mesh import Request, card_of, mesh_shape
 from hydra_jax.htm import lookahead
-from hydra_jax.mesh import devices, sharding
-from hydra_jax.mesh.cluster import find_cluster
-from hydra_jax.mesh.request import Request, card_of, mesh_shape
-from hydra_jax.mesh.sharding import ROWS, WHOLE, Placement
 from hydra_jax.model.size import parameter_count
+from hydra_jax.runtime import devices, sharding
+from hydra_jax.runtime.cluster import find_cluster
+from hydra_jax.runtime.sharding import ROWS, WHOLE, Placement
 from hydra_jax.training import start
 from hydra_jax.training.dry_run import _memory
 from hydra_jax.training.step import state_shapes, trace_step

@@ -21,9 +21,9 @@ import pytest
 from micro_run import as_flags, exact_metrics, micro_config, saved_steps
 
 import hydra_jax
-from hydra_jax import compilation
 from hydra_jax.model.language_model import outline
-from hydra_jax.training import checkpoints
+from hydra_jax.runtime import compilation
+from hydra_jax.storage import checkpoints
 
 STEPS = 14
 

@@ -11,11 +11,11 @@ import sys
 import pytest
 
 from hydra_jax import HydraError
+from hydra_jax.base.console import printable
 from hydra_jax.cli import main
 from hydra_jax.cli.printing import print_fields
-from hydra_jax.console import printable
 from hydra_jax.data import DataError
-from hydra_jax.training.display import Display
+from hydra_jax.reporting.display import Display
 
 NAME, SHOWN = os.fsdecode(b"caf\xe9\x1b[2J"), r"caf\xe9\x1b[2J"
 

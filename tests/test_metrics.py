@@ -11,11 +11,12 @@ import pytest
 from micro_run import micro_config, read_metrics
 
 from hydra_jax import HydraError
-from hydra_jax.training import hardware, metrics, monitor, plot
-from hydra_jax.training.checkpoint_folder import Tally
-from hydra_jax.training.display import Display
+from hydra_jax.reporting import metrics, monitor, plot
+from hydra_jax.reporting.display import Display
+from hydra_jax.runtime import hardware
+from hydra_jax.storage.checkpoint_folder import Status
+from hydra_jax.storage.run_folder import Record, to_json
 from hydra_jax.training.feed import Wait
-from hydra_jax.training.run_folder import Record, to_json
 
 STEP_SECONDS = 0.1
 
@@ -55,7 +56,7 @@ def speeds(folder, monkeypatch, *, stalls=(), pauses=(), saves=(), first=STEP_SE
     monkeypatch.setattr(hardware, "peak_flops", lambda device: 1e12)
     file = metrics.MetricsFile(folder / "metrics.jsonl", 0)
     file.listeners.append(lambda line: world.sleep(line["step"] in pauses))
-    watcher = monitor.Monitor(Record(config, 12, {}, None), file, Display(quiet=True), 0.0, Tally())
+    watcher = monitor.Monitor(Record(config, 12, {}, None), file, Display(quiet=True), 0.0, Status())
     for step in range(1, 13):
         result = world.launch(first if step == 1 else STEP_SECONDS)
         watcher.add(monitor.Launched(step, {"loss": result, "grad_norm": 1.0}, 1.0, Wait()))

@@ -7,7 +7,7 @@ import pytest
 
 import hydra_jax
 from hydra_jax.cli import main
-from hydra_jax.training.model_path import locate
+from hydra_jax.storage.model_path import locate
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -14,7 +14,7 @@ import hydra_jax
 from benchmarks.hub_stand_in import NEMOTRON, SUBSETS, as_nemotron
 from hydra_jax.cli import main
 from hydra_jax.data.library_format import byte_alphabet
-from hydra_jax.training.run_folder import read_record
+from hydra_jax.storage.run_folder import read_record
 
 
 def prose(rng, words):

@@ -11,7 +11,7 @@ from micro_run import read_metrics
 
 import hydra_jax
 from hydra_jax import HydraError
-from hydra_jax.training.run_folder import FORMAT, read_record
+from hydra_jax.storage.run_folder import FORMAT, read_record
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

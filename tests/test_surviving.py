@@ -27,9 +27,11 @@ from micro_run import WORDS, as_flags, exact_metrics, read_metrics, saved_steps
 import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.data import Batches
-from hydra_jax.training import checkpoint_folder, checkpoints, ending, loop, metrics, run_folder
-from hydra_jax.training.checkpoint_folder import Tally
-from hydra_jax.training.interrupts import Interrupts
+from hydra_jax.reporting import metrics
+from hydra_jax.runtime.interrupts import Interrupts
+from hydra_jax.storage import checkpoint_folder, checkpoints, run_folder
+from hydra_jax.storage.checkpoint_folder import Status
+from hydra_jax.training import ending, loop
 from hydra_jax.training.step import compile_step
 
 ROOT = Path(__file__).parents[1]
@@ -106,7 +108,7 @@ def test_kills_while_starting_and_saving_change_no_bit(unbroken, fresh, tmp_path
     for moment, left in (
         (("hydra_jax.htm:Retina", "build", "1"), set()),
         (("pathlib:Path", "replace", "3"), {"config.json"}),  # The tokenizer is written but has no name yet.
-        (("hydra_jax.training.checkpoint_folder", "seal", "2"), {"config.json", "checkpoints/5"}),
+        (("hydra_jax.storage.checkpoint_folder", "seal", "2"), {"config.json", "checkpoints/5"}),
     ):
         command = [sys.executable, "-c", DOOMED, *moment, *as_flags(fresh)]
         assert subprocess.run(command, cwd=ROOT, env=os.environ | caches).returncode == -signal.SIGKILL
@@ -174,7 +176,7 @@ def test_a_second_ctrl_c_ends_the_command_at_once():
     program = """
 import signal, threading, hydra_jax.cli
 def train(config):
-    with hydra_jax.training.interrupts.Interrupts().deferred():
+    with hydra_jax.runtime.interrupts.Interrupts().deferred():
         threading.Thread(target=threading.Event().wait).start()  # A save that never ends.
         signal.raise_signal(signal.SIGINT)
         print("saving", flush=True)
@@ -371,7 +373,7 @@ def save_a_copy(folder, step):
     partial = checkpoint_folder.partial_path(folder, step)
     shutil.copytree(folder / f"checkpoints/{checkpoint_folder.steps_in(folder)[-1]}", partial)
     (partial / "checksums.json").unlink()
-    checkpoint_folder.seal(partial, Tally(val_bpb=1 / step))
+    checkpoint_folder.seal(partial, Status(val_bpb=1 / step))
     checkpoint_folder.publish(partial, folder, step, keep=1)
 
 
@@ -473,7 +475,7 @@ def test_the_newest_and_the_best_checkpoints_stay(tmp_path):
     for step, score in enumerate([math.nan, 3.0, None, 2.0, 2.5, None, 2.1, 1.0], 1):
         partial = checkpoint_folder.partial_path(tmp_path, step)
         partial.mkdir(parents=True)
-        checkpoint_folder.seal(partial, Tally(val_bpb=score))
+        checkpoint_folder.seal(partial, Status(val_bpb=score))
         checkpoint_folder.publish(partial, tmp_path, step, keep=2)
         kept.append(sorted(int(path.name) for path in (tmp_path / "checkpoints").iterdir()))
     assert kept == [[1], [1, 2], [2, 3], [3, 4], [4, 5], [4, 5, 6], [4, 6, 7], [7, 8]]
@@ -484,7 +486,7 @@ def test_weights_that_keep_failing_do_not_push_out_the_last_sound_checkpoint(tmp
     for step, streak in enumerate([0, 0, 1, 2, 0], 1):
         partial = checkpoint_folder.partial_path(tmp_path, step)
         partial.mkdir(parents=True)
-        checkpoint_folder.seal(partial, Tally(skipped_in_a_row=streak))
+        checkpoint_folder.seal(partial, Status(skipped_in_a_row=streak))
         checkpoint_folder.publish(partial, tmp_path, step, keep=2)
         kept.append(checkpoint_folder.steps_in(tmp_path))
     assert kept == [[1], [1, 2], [1, 2, 3], [1, 3, 4], [4, 5]]  # Steps 2 to 4 hold the weights that fail.

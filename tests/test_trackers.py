@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from hydra_jax.errors import HydraError
-from hydra_jax.training import trackers
-from hydra_jax.training.trackers import Trackers
+from hydra_jax.base.errors import HydraError
+from hydra_jax.reporting import trackers
+from hydra_jax.reporting.trackers import Trackers
 
 event_pb2 = pytest.importorskip("tensorboardX.proto.event_pb2")
 record_writer = pytest.importorskip("tensorboardX.record_writer")

@@ -10,12 +10,13 @@ import pytest
 from micro_run import micro_config
 
 import hydra_jax
-from hydra_jax import compilation, htm
+from hydra_jax import htm
 from hydra_jax.htm import lookahead
 from hydra_jax.inference import generation
 from hydra_jax.inference.sampling import Sampler
-from hydra_jax.mesh.sharding import ONE_DEVICE
 from hydra_jax.model.language_model import assemble, outline
+from hydra_jax.runtime import compilation
+from hydra_jax.runtime.sharding import ONE_DEVICE
 from hydra_jax.training import synthetic, validation
 from hydra_jax.training.step import compile_step, initial_state, trace_step
 from pallas_kernels import backends

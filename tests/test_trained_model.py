@@ -8,8 +8,8 @@ import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.data import Tokenizer
 from hydra_jax.inference.trained_model import TrainedModel
-from hydra_jax.mesh.sharding import ONE_DEVICE
 from hydra_jax.model.language_model import outline, weights_of
+from hydra_jax.runtime.sharding import ONE_DEVICE
 from hydra_jax.training.validation import token_losses
 
 DOCUMENTS = ["the state carries", "記憶 🙂 naïve", "<|bos|> stays text", "Привет\x00"]

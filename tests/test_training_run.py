@@ -14,11 +14,12 @@ from hydra_jax import HydraError
 from hydra_jax.data import Batches, OutageError, Tokenizer, open_corpus
 from hydra_jax.htm import Retina
 from hydra_jax.inference import loading
-from hydra_jax.mesh.hosts import Hosts
-from hydra_jax.mesh.sharding import ONE_DEVICE
 from hydra_jax.model.language_model import weights_of
 from hydra_jax.model.size import parameter_count
-from hydra_jax.training import budget, checkpoints, loop, run_folder
+from hydra_jax.runtime.hosts import Hosts
+from hydra_jax.runtime.sharding import ONE_DEVICE
+from hydra_jax.storage import checkpoints, run_folder
+from hydra_jax.training import budget, loop
 from hydra_jax.training.validation import validate
 
 

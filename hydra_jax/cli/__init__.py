@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable, Sequence
 
 from hydra_jax import __version__
+from hydra_jax.base.errors import HydraError, brief
 from hydra_jax.cli import convert, evaluate, generate, inspect_data, train
 from hydra_jax.cli.parsing import PROGRAM
-from hydra_jax.errors import HydraError, brief
 
 
 class _Warning(logging.Formatter):

@@ -6,10 +6,10 @@ from pathlib import Path
 from rich.filesize import decimal
 
 import hydra_jax
+from hydra_jax.base.console import printable
 from hydra_jax.cli.parsing import parse
 from hydra_jax.config import ExportFormat, Precision
-from hydra_jax.console import printable
-from hydra_jax.model_config import Decay
+from hydra_jax.config.model import Decay
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

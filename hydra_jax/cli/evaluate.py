@@ -6,12 +6,12 @@ import sys
 from typing import Any
 
 from hydra_jax import data
+from hydra_jax.base.console import printable
+from hydra_jax.base.errors import HydraError
 from hydra_jax.cli.parsing import ModelFlags, parse
 from hydra_jax.cli.printing import print_fields
-from hydra_jax.console import printable
 from hydra_jax.data import inspection
 from hydra_jax.data.files import left_out_lines, summary
-from hydra_jax.errors import HydraError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ import sys
 
 import tyro
 
+from hydra_jax.base.console import printable
 from hydra_jax.cli.parsing import ModelFlags, parse
-from hydra_jax.console import printable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import tyro
 
 import hydra_jax
+from hydra_jax.base.errors import HydraError, brief
 from hydra_jax.config import Backend, Precision
-from hydra_jax.errors import HydraError, brief
 
 if TYPE_CHECKING:
     from hydra_jax.inference.trained_model import TrainedModel
@@ -31,8 +31,8 @@ class ModelFlags:
 
     def load(self, *, decodes: bool) -> "TrainedModel":
         """Opens the model, and says on stderr what each of its ops will run on."""
-        from hydra_jax import compilation
         from hydra_jax.inference import loading
+        from hydra_jax.runtime import compilation
 
         compilation.enable_cache()
         model = hydra_jax.load(self.checkpoint, self.dtype, backend=self.backend, tokenizer=self.tokenizer)

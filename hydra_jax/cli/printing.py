@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from hydra_jax.console import printable
-from hydra_jax.training.run_folder import to_json
+from hydra_jax.base.console import printable
+from hydra_jax.storage.run_folder import to_json
 
 
 def print_fields(fields: dict[str, Any], *, as_json: bool = False, indent: str = "") -> None:

@@ -7,13 +7,13 @@ import signal
 import threading
 
 import hydra_jax
+from hydra_jax.base.console import printable
+from hydra_jax.base.errors import HydraError
 from hydra_jax.cli.parsing import PROGRAM, parse
 from hydra_jax.cli.printing import print_fields
 from hydra_jax.config import Config, preset
-from hydra_jax.console import printable
-from hydra_jax.errors import HydraError
-from hydra_jax.mesh.request import Request
-from hydra_jax.training import interrupts
+from hydra_jax.config.mesh import Request
+from hydra_jax.runtime import interrupts
 
 INTERRUPTED = "Interrupted. The same command resumes from the last checkpoint."
 EXIT_SECONDS = 20.0

@@ -12,6 +12,7 @@ Each part works alone (`Retina`, `SpatialPooler`, `TemporalMemory`). A model use
     log_probabilities = readout(hidden, recalled).log_probabilities(backbone_logits)
 """
 
+from hydra_jax.config.htm import HtmConfig, PoolerConfig, RetinaConfig
 from hydra_jax.htm.branch import (
     HtmState,
     Recall,
@@ -28,7 +29,6 @@ from hydra_jax.htm.memory import TemporalMemory
 from hydra_jax.htm.pooler import SpatialPooler
 from hydra_jax.htm.readout import Mixture, Readout, TargetTerms
 from hydra_jax.htm.retina import Retina, retina_for
-from hydra_jax.htm_config import HtmConfig, PoolerConfig, RetinaConfig
 
 __all__ = [
     "HtmConfig",

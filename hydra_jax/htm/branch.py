@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, Integer, UInt8
 
+from hydra_jax.config import HtmConfig
 from hydra_jax.htm.pooler import Sdrs, SpatialPooler
-from hydra_jax.htm_config import HtmConfig
 from pallas_kernels import inhibition, temporal_memory
 from pallas_kernels.backends import Backend, Choice
 from pallas_kernels.temporal_memory import Regions

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int8, Int32, UInt16
 from numpy.typing import NDArray
 
-from hydra_jax.htm_config import RetinaConfig
+from hydra_jax.config.htm import RetinaConfig
 
 TOKENS_PER_CHUNK = 1024  # Counts exist for this many tokens at a time: 64 MiB at the default size.
 # These programs run briefly, so timing GPU kernels for them would only delay a run's start.

@@ -11,9 +11,10 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int32
 
+from hydra_jax.config import HtmConfig
+from hydra_jax.data import TokenBatch
 from hydra_jax.htm.branch import Codes, HtmState, Recall, learn, recall
 from hydra_jax.htm.pooler import Sdrs
-from hydra_jax.htm_config import HtmConfig
 from pallas_kernels.backends import Backend
 
 
@@ -31,21 +32,22 @@ def with_recall[Batch: HasTokens](
     fingerprints: Sdrs,
     *,
     step: int,
-    bos: int,
+    bos: int | None = None,
     backend: Backend = "auto",
 ) -> Iterator[tuple[Batch, Recall, HtmState]]:
     """Yields each batch, the recall for its inputs `tokens[:, :-1]`, and the state once it has been trained on.
 
     `step` is the number of steps behind `state`. A run resumed from any yielded state goes on bit for bit, however far
     ahead either run looked. If the rows are sharded over a mesh, so is the recall, and the state is replicated.
+    A `TokenBatch` says where its documents start. In any other batch they start at `bos`.
     """
     batches = iter(batches)
     for first in batches:
         sharding = first.tokens.sharding
         ahead = config.steps_ahead(sharding.shard_shape(first.tokens.shape)[0])
         span = [first, *itertools.islice(batches, min(ahead, config.period - step % config.period) - 1)]
-        tokens = [batch.tokens for batch in span]
-        run, update, place = _programs(config, bos, backend, sharding)
+        tokens = [(b.tokens, b.starts if isinstance(b, TokenBatch) else b.tokens[:, :-1] == bos) for b in span]
+        run, update, place = _programs(config, backend, sharding)
         state, fingerprints = place((state, fingerprints))
         # A short span is filled up, so that there is one compiled shape.
         results = run(state.codes, state.counts, tokens + tokens[:1] * (ahead - len(span)))
@@ -59,15 +61,15 @@ def with_recall[Batch: HasTokens](
 
 @functools.lru_cache(maxsize=8)
 def _programs(
-    config: HtmConfig, bos: int, backend: Backend, sharding: jax.sharding.Sharding
+    config: HtmConfig, backend: Backend, sharding: jax.sharding.Sharding
 ) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
     """Functions that run a span of steps, end a period, and put arrays on every device."""
     axes = next(iter(sharding.spec), None) if isinstance(sharding, NamedSharding) else None
 
-    def run(codes: Codes, counts: Array, span: list[Array]) -> list[tuple[Recall, Array]]:
-        inputs = jnp.stack(span)[..., :-1]
-        flat = inputs.reshape(-1, inputs.shape[-1])
-        recalled = recall(config, codes, flat, flat == bos, backend=backend)
+    def run(codes: Codes, counts: Array, span: list[tuple[Array, Array]]) -> list[tuple[Recall, Array]]:
+        tokens, starts = (jnp.stack(part) for part in zip(*span, strict=True))
+        inputs = tokens[..., :-1]
+        recalled = recall(config, codes, lax.collapse(inputs, 0, 2), lax.collapse(starts, 0, 2), backend=backend)
         seen = jax.vmap(lambda tokens: jnp.bincount(tokens.ravel(), length=len(counts)))(inputs)
         # The cap keeps a count from wrapping round, however long the period.
         totals = jnp.minimum(counts[None] + jnp.cumsum(lax.psum(seen, axes) if axes else seen, axis=0), 2**30)
@@ -81,7 +83,7 @@ def _programs(
     whole, rows = PartitionSpec(), PartitionSpec(axes)
     on_shards = functools.partial(jax.shard_map, mesh=sharding.mesh, check_vma=False)
 
-    def run_on_shards(codes: Codes, counts: Array, span: list[Array]) -> Any:
+    def run_on_shards(codes: Codes, counts: Array, span: list[tuple[Array, Array]]) -> Any:
         return on_shards(run, in_specs=(whole, whole, rows), out_specs=[(rows, whole)] * len(span))(codes, counts, span)
 
     return (

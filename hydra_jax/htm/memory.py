@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hydra_jax.errors import HydraError
+from hydra_jax.base.errors import HydraError
 from hydra_jax.htm import storage
 from pallas_kernels.backends import Backend
 from pallas_kernels.temporal_memory import Activity, Regions, Rule, empty_regions, temporal_memory

@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int32, Integer, UInt16
 
-from hydra_jax.errors import HydraError
+from hydra_jax.base.errors import HydraError
+from hydra_jax.config.htm import PoolerConfig
 from hydra_jax.htm import storage
-from hydra_jax.htm_config import PoolerConfig
 from pallas_kernels.backends import Backend
 from pallas_kernels.inhibition import inhibit
 

@@ -12,12 +12,13 @@ import rich.progress
 from jaxtyping import Bool, UInt16
 from numpy.typing import ArrayLike
 
-from hydra_jax.console import stderr_console
-from hydra_jax.data import Corpus, Tokenizer, cache
-from hydra_jax.errors import HydraError
+from hydra_jax.base import cache
+from hydra_jax.base.console import stderr_console
+from hydra_jax.base.errors import HydraError
+from hydra_jax.config.htm import RetinaConfig
+from hydra_jax.data import Corpus, Tokenizer
 from hydra_jax.htm import storage
 from hydra_jax.htm.folding import fold
-from hydra_jax.htm_config import RetinaConfig
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,7 +106,8 @@ def retina_for(
         progress: Whether building shows progress bars on stderr.
     """
     vocab_size = max(vocab_size or 0, tokenizer.vocab_size)
-    origin = {"tokenizer": tokenizer.digest, "data": _digest(corpus.identity)}
+    # The identity's format is left out of its digest, so that a newer one of the same files finds the same retina.
+    origin = {"tokenizer": tokenizer.digest, "data": _digest(corpus.identity | {"format": 1})}
 
     def load(source: storage.PathLike) -> Retina:
         retina = Retina.load(source, tokenizer=tokenizer)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hydra_jax.data.atomic import replacing
-from hydra_jax.errors import HydraError, check_format
+from hydra_jax.base.atomic import replacing
+from hydra_jax.base.errors import HydraError, check_format
 
 FORMAT = 1
 

@@ -5,9 +5,9 @@ import math
 import sys
 from collections.abc import Iterable
 
+from hydra_jax.base.errors import HydraError
 from hydra_jax.data import Tokenizer
 from hydra_jax.data.text import repair
-from hydra_jax.errors import HydraError
 from hydra_jax.inference.scoring import score
 from hydra_jax.model import LanguageModel
 

@@ -9,12 +9,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import NDArray
 
-from hydra_jax.compilation import REPEATABLE
 from hydra_jax.inference.sampling import Sampler
 from hydra_jax.model import LanguageModel
-from hydra_jax.model.language_model import States
-from hydra_jax.model_config import MATRICES
-from pallas_kernels.temporal_memory import Regions
+from hydra_jax.model.language_model import State, prompt
+from hydra_jax.model.roles import narrowed
+from hydra_jax.runtime.compilation import REPEATABLE
 
 PIECES = (64, 256, 1024)  # The only lengths that a prefill compiles for.
 MAX_ROWS = 128
@@ -33,8 +32,7 @@ class Context(NamedTuple):
 
     token: Int[Array, " rows"]
     start: Bool[Array, " rows"]
-    states: States
-    regions: Regions | None
+    state: State | None
 
 
 def batches(prompts: Sequence[NDArray[np.int32]]) -> Iterator[list[int]]:
@@ -70,7 +68,7 @@ def generate(
     """
     if not prompts or not count:
         return
-    model = narrowed(model)
+    model = narrowed(model, model.dtype)
     context, ended = prefill(model, prompts, bos), np.zeros(len(prompts), bool)
     for first in range(0, count, block):
         size = min(block, count - first)
@@ -81,17 +79,6 @@ def generate(
         ended = ended | np.isin(ids, ends).any(axis=1)
         if ended.all():
             return
-
-
-def narrowed(model: LanguageModel) -> LanguageModel:
-    """The model with its matrices in the dtype that it computes in, which it would otherwise convert at every token."""
-
-    def narrow(path: Sequence[object], weight: Array) -> Array:
-        is_matrix = MATRICES & {getattr(key, "name", None) for key in path}
-        return weight.astype(model.dtype) if is_matrix else weight
-
-    narrow_model: LanguageModel = jax.tree.map_with_path(narrow, model)
-    return narrow_model
 
 
 def prefill(model: LanguageModel, prompts: Sequence[NDArray[np.int32]], bos: int) -> Context:
@@ -112,26 +99,23 @@ def _pieces(length: int) -> list[int]:
     return [min(size for size in PIECES if size >= rest)] * bool(rest) + [PIECES[-1]] * whole
 
 
-def step(model: LanguageModel, context: Context) -> tuple[Float[Array, "rows vocab"], States, Regions | None]:
-    """The logits after the newest token, and the states and regions that have read it."""
-    features, states = model.step(context.token, context.start, context.states)
-    recalled, regions = model.recall_from(context.token[:, None], context.start[:, None], context.regions)
-    return model.logits(features[:, None], model.mixture(features[:, None], recalled))[:, 0], states, regions
+def step(model: LanguageModel, context: Context) -> tuple[Float[Array, "rows vocab"], State | None]:
+    """The logits after the newest token, and the state that has read it."""
+    output = model.forward(prompt(context.token[:, None], context.start[:, None]), context.state)
+    return model.logits(output.features, output.mixture)[:, 0], output.state
 
 
 @jax.jit(keep_unused=True)  # So that the context lies where the model does.
 def _begin(model: LanguageModel, token: Int[Array, " rows"], start: Bool[Array, " rows"]) -> Context:
-    return Context(token, start, model.initial_states(len(token)), model.initial_regions(len(token)))
+    return Context(token, start, model.initial_state(len(token)))
 
 
 @jax.jit(donate_argnames="context", compiler_options=REPEATABLE)
 def _read(
     model: LanguageModel, context: Context, tokens: Int[Array, "rows length"], starts: Bool[Array, "rows length"]
 ) -> Context:
-    """Reads tokens that come before the newest. The memory skips the padding, and a start hides it from the layers."""
-    _, states = model.features(jnp.maximum(tokens, 0), starts, context.states)
-    _, regions = model.recall_from(tokens, starts, context.regions)
-    return context._replace(states=states, regions=regions)
+    """Reads tokens that come before the newest."""
+    return context._replace(state=model.forward(prompt(tokens, starts), context.state).state)
 
 
 @jax.jit(donate_argnames="context", compiler_options=DECODING)
@@ -153,9 +137,9 @@ def _decode(
 
     def advance(carry: tuple[Array, Array, Context, Array]) -> tuple[Array, Array, Context, Array]:
         index, ended, context, new = carry
-        logits, states, regions = step(model, context)
+        logits, state = step(model, context)
         token = sampler.pick(logits, first + index)
-        context = Context(token, token == bos, states, regions)
+        context = Context(token, token == bos, state)
         return index + 1, ended | (token == ends[0]) | (token == ends[1]), context, new.at[:, index].set(token)
 
     new = jnp.full((len(ended), MAX_BLOCK), NO_TOKEN, jnp.int32)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from rich.progress import Progress
 
-from hydra_jax.console import stderr_console
-from hydra_jax.errors import HydraError
+from hydra_jax.base.console import stderr_console
+from hydra_jax.base.errors import HydraError
 from hydra_jax.inference import scoring
 from hydra_jax.inference.rows import SPARE_ROWS
 from hydra_jax.inference.trained_model import TrainedModel

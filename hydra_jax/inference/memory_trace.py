@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32, UInt8
 
-from hydra_jax.compilation import REPEATABLE
 from hydra_jax.inference.scoring import LOGITS_CHUNK
 from hydra_jax.model import LanguageModel
+from hydra_jax.model.language_model import prompt
+from hydra_jax.runtime.compilation import REPEATABLE
 
 
 class MemoryTrace(NamedTuple):
@@ -37,10 +38,8 @@ def trace(model: LanguageModel, document: Int32[np.ndarray, " length+1"]) -> Mem
 
 @jax.jit(compiler_options=REPEATABLE)
 def _trace(model: LanguageModel, document: Int32[Array, " length+1"]) -> tuple[Array, ...]:
-    features, _ = model.features(document[None], None)
-    recall = model.recall(document[None], None)
-    mixture = model.mixture(features, recall)
-    assert recall is not None and mixture is not None
+    features, mixture, recall, _ = model.forward(prompt(document[None], None))
+    assert recall is not None and mixture is not None and model.codes is not None
     tokens = document[1:]
     features, mixture = jax.tree.map(lambda x: x[0, :-1], (features, mixture))
     strongest = jnp.take_along_axis(mixture.successors, mixture.log_votes.argmax(-1, keepdims=True), -1)[:, 0]

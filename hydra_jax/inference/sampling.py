@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.random import threefry_2x32
 from jaxtyping import Array, Float, Int
 
-from hydra_jax.errors import HydraError
+from hydra_jax.base.errors import HydraError
 
 TEMPERATURE_LIMIT = 1e30  # Dividing by a temperature within this factor of one makes no NaN in float32.
 

@@ -9,20 +9,18 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import NDArray
 
-from hydra_jax.compilation import REPEATABLE
+from hydra_jax.base.errors import HydraError
 from hydra_jax.data import Tokenizer
-from hydra_jax.errors import HydraError
 from hydra_jax.htm import Mixture
 from hydra_jax.inference.rows import Backlog, Batch, lay_out
 from hydra_jax.model import LanguageModel
-from hydra_jax.model.language_model import States
-from pallas_kernels.temporal_memory import Regions
+from hydra_jax.model.language_model import State, prompt
+from hydra_jax.runtime.compilation import REPEATABLE
 
 LOGITS_CHUNK = 512
 RESTART_TOKENS = 1 << 30  # The memory counts a row's tokens in 31 bits, so the rows start afresh well before that.
 
-type _Carry = tuple[States, Regions | None]
-type _Verdicts = tuple[Float[Array, "*tokens"], Bool[Array, "*tokens"]]
+type _Results = tuple[Float[Array, "*tokens"], Bool[Array, "*tokens"]]
 
 
 class Scores(NamedTuple):
@@ -45,8 +43,8 @@ def score(
     check_batch(rows)
     launched = _launch(model, tokenizer, Backlog(documents, int(rows)), length)
     # A batch is read only after the next is launched, so the device works while the host tokenizes.
-    for batch, verdicts in _one_behind(launched):
-        losses, greedy = np.asarray(verdicts[0], np.float64), np.asarray(verdicts[1])
+    for batch, results in _one_behind(launched):
+        losses, greedy = np.asarray(results[0], np.float64), np.asarray(results[1])
         for (document, row, columns), last in zip(batch.spans, batch.last, strict=True):
             yield Scores(document, batch.targets[row, columns], losses[row, columns], greedy[row, columns], last)
 
@@ -66,38 +64,35 @@ def _one_behind[T](items: Iterable[T]) -> Iterator[T]:
 
 def _launch(
     model: LanguageModel, tokenizer: Tokenizer, backlog: Backlog, length: int
-) -> Iterator[tuple[Batch, _Verdicts]]:
+) -> Iterator[tuple[Batch, _Results]]:
     rows = backlog.useful_rows(length)
     while backlog:
-        carry = _begin(model, rows)
+        state = _begin(model, rows)
         for batch in lay_out(backlog, tokenizer, rows, length, until=RESTART_TOKENS):
-            verdicts, carry = _score_batch(model, carry, batch.inputs, batch.inputs == tokenizer.bos_id, batch.targets)
-            yield batch, verdicts
+            results, state = _score_batch(model, state, batch.inputs, batch.inputs == tokenizer.bos_id, batch.targets)
+            yield batch, results
 
 
 @jax.jit(static_argnames="rows", keep_unused=True)  # On the model's device, or the second batch would compile again.
-def _begin(model: LanguageModel, rows: int) -> _Carry:
-    return model.initial_states(rows), model.initial_regions(rows)
+def _begin(model: LanguageModel, rows: int) -> State:
+    return model.initial_state(rows)
 
 
 @jax.jit(compiler_options=REPEATABLE)
 def _score_batch(
     model: LanguageModel,
-    carry: _Carry,
+    state: State,
     inputs: Int[Array, "rows length"],
     starts: Bool[Array, "rows length"],
     targets: Int[Array, "rows length"],
-) -> tuple[_Verdicts, _Carry]:
-    features, states = model.features(inputs, starts, carry[0])
-    recalled, regions = model.recall_from(inputs, starts, carry[1])
+) -> tuple[_Results, State | None]:
+    output = model.forward(prompt(inputs, starts), state)
 
-    def judge(position: tuple[Array, Mixture | None, Array]) -> _Verdicts:
+    def judge(position: tuple[Array, Mixture | None, Array]) -> _Results:
         features, mixture, target = position
         logits = model.logits(features, mixture)
         return jax.nn.logsumexp(logits) - logits[target], jnp.argmax(logits) == target
 
-    positions = jax.tree.map(
-        lambda x: jax.lax.collapse(x, 0, 2), (features, model.mixture(features, recalled), targets)
-    )
+    positions = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (output.features, output.mixture, targets))
     losses, greedy = jax.lax.map(judge, positions, batch_size=LOGITS_CHUNK)
-    return (losses.reshape(targets.shape), greedy.reshape(targets.shape)), (states, regions)
+    return (losses.reshape(targets.shape), greedy.reshape(targets.shape)), output.state

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from hydra_jax.base.errors import HydraError
 from hydra_jax.data.files import expand
-from hydra_jax.errors import HydraError
 from hydra_jax.inference import harness
 from hydra_jax.inference.trained_model import TrainedModel
 

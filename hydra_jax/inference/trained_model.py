@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike, NDArray
 
-from hydra_jax.compilation import REPEATABLE
+from hydra_jax.base.errors import HydraError
 from hydra_jax.data import Tokenizer
-from hydra_jax.errors import HydraError
 from hydra_jax.inference import evaluation, generation, memory_trace
 from hydra_jax.inference.continuation import continuations
 from hydra_jax.inference.sampling import Sampler
 from hydra_jax.model import LanguageModel
+from hydra_jax.runtime.compilation import REPEATABLE
 
 WATCHED_BLOCK = 8  # Tokens between looks at the text, to print it or to find a stop string.
 

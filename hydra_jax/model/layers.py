@@ -7,17 +7,19 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from hydra_jax.model.roles import Role, weight
 from pallas_kernels import matmul, rowwise
 from pallas_kernels.backends import Backend
 from pallas_kernels.matmul.pipeline import precision as precision
 
 
 class Linear(nnx.Module):
-    """A hidden matrix. The optimizer knows these by the name `kernel`."""
+    """A hidden matrix."""
 
     def __init__(self, inputs: int, outputs: int, *, gain: float = 1.0, rngs: nnx.Rngs) -> None:
         bound = gain / math.sqrt(inputs)
-        self.kernel = nnx.Param(jax.random.uniform(rngs.params(), (inputs, outputs), jnp.float32, -bound, bound))
+        values = jax.random.uniform(rngs.params(), (inputs, outputs), jnp.float32, -bound, bound)
+        self.kernel = weight(values, Role.MATRIX)
 
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         return jnp.matmul(x, self.kernel[...].astype(x.dtype), precision=precision(x))

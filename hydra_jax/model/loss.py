@@ -58,10 +58,10 @@ def token_losses(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, *, chun
 
 @jax.named_scope("loss")
 def total_loss(
-    loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, shares: Float[Array, " tokens"], *, chunk: int
+    loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, weights: Float[Array, " tokens"], *, chunk: int
 ) -> Float[Array, ""]:
-    """The sum of `shares * losses`, with `shares` held constant. Each chunk's gradient is taken with its value."""
-    return _total(loss_fn, shared, *_split((inputs, labels, jax.lax.stop_gradient(shares)), chunk))
+    """The sum of `weights * losses`, with `weights` held constant. Each chunk's gradient is taken with its value."""
+    return _total(loss_fn, shared, *_split((inputs, labels, jax.lax.stop_gradient(weights)), chunk))
 
 
 def _count(tree: Any) -> int:
@@ -79,16 +79,16 @@ def _split(tree: Any, chunk: int) -> Any:
     return jax.tree.map(split, tree)
 
 
-def _chunk_total(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, shares: Array) -> Array:
-    return jnp.sum(shares * loss_fn(shared, inputs, labels))
+def _chunk_total(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, weights: Array) -> Array:
+    return jnp.sum(weights * loss_fn(shared, inputs, labels))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _total(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, shares: Array) -> Array:
-    return jnp.sum(jax.lax.map(lambda part: _chunk_total(loss_fn, shared, *part), (inputs, labels, shares)))
+def _total(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, weights: Array) -> Array:
+    return jnp.sum(jax.lax.map(lambda part: _chunk_total(loss_fn, shared, *part), (inputs, labels, weights)))
 
 
-def _total_forward(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, shares: Array) -> tuple[Array, Any]:
+def _total_forward(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, weights: Array) -> tuple[Array, Any]:
     def one_chunk(sums: Any, part: Any) -> tuple[Any, Any]:
         total, (d_shared, d_inputs) = jax.value_and_grad(_chunk_total, argnums=(1, 2))(loss_fn, shared, *part)
         return jax.tree.map(jnp.add, sums, d_shared), (total, d_inputs)
@@ -96,7 +96,7 @@ def _total_forward(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, share
     # Otherwise XLA would make these together with the later zeros of this shape, and hold those meanwhile.
     zero = jax.lax.optimization_barrier(jnp.float32(0))
     zeros = jax.tree.map(lambda x: jnp.full_like(x, zero, jnp.float32), shared)
-    sums, (totals, d_inputs) = jax.lax.scan(one_chunk, zeros, (inputs, labels, shares))
+    sums, (totals, d_inputs) = jax.lax.scan(one_chunk, zeros, (inputs, labels, weights))
     return jnp.sum(totals), (jax.tree.map(lambda d, x: d.astype(x.dtype), sums, shared), d_inputs)
 
 

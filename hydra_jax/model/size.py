@@ -2,16 +2,16 @@
 
 import jax
 
-from hydra_jax.htm_config import HtmConfig
-from hydra_jax.model.language_model import outline, scan_layout
-from hydra_jax.model_config import ModelConfig
+from hydra_jax.config import ModelConfig
+from hydra_jax.model.abstract import Architecture, abstract_model
+from hydra_jax.model.block import scan_layout
 
 
-def parameter_count(config: ModelConfig, branch: HtmConfig | None = None) -> int:
+def parameter_count(architecture: Architecture) -> int:
     """The model's parameters, leaving out the spare columns that align each in-projection."""
-    layout = scan_layout(config)
+    config, layout = architecture.model, scan_layout(architecture.model)
     spare = config.mixers.count("M") * config.width * (layout.width - layout.columns["angle"].stop)
-    return int(sum(leaf.size for leaf in jax.tree.leaves(outline(config, branch)[1])) - spare)
+    return int(sum(leaf.size for leaf in jax.tree.leaves(abstract_model(architecture).shapes)) - spare)
 
 
 def flops_per_token(config: ModelConfig, length: int | None = None) -> int:

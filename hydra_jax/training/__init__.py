@@ -1,1 +1,1 @@
-"""Training: the optimizer, the step, the loop, and what a run stores and shows."""
+"""The trainer, its step, the optimizer and the budget."""

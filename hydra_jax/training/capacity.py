@@ -2,10 +2,13 @@
 
 import os
 
+import jax
+
+from hydra_jax.base.errors import HydraError
 from hydra_jax.config import Config
-from hydra_jax.errors import HydraError
-from hydra_jax.mesh.sharding import Placement
+from hydra_jax.htm.switch import htm_of
 from hydra_jax.model.size import parameter_count
+from hydra_jax.runtime.sharding import Placement
 from pallas_kernels.backends import default_device
 
 GIB = 2**30
@@ -16,11 +19,11 @@ def check_fits(config: Config, placement: Placement) -> None:
     model, tokens = config.model, config.tokens_per_step // placement.devices
     item = 4 if config.dtype == "float32" else 2
     in_pass = tokens // config.passes_on(placement.devices)
-    votes = 0 if config.no_htm else config.htm.voters * config.htm.cells
+    per_token = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(htm_of(config).recall_shapes(1, 1)))
     needs = {
         # In float32, with at least one moment of the optimizer.
-        "The model": (8 * parameter_count(model, config.branch) // placement.shape[1], "the --model sizes"),
-        "A batch": (tokens * (4 + 5 * votes), "--batch or --length"),
+        "The model": (8 * parameter_count(config) // placement.shape[1], "the --model sizes"),
+        "A batch": (tokens * (4 + per_token), "--batch or --length"),
         "A pass": (in_pass * model.layers * model.width * item, "--micro-batch or --length"),
         "The loss": (min(in_pass, config.loss_chunk // 2) * model.vocab_size * item, "--loss-chunk"),
         "Attention's cache": (2 * model.mixers.count("A") * model.window * model.width * item, "--model.window"),

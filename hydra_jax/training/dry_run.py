@@ -9,14 +9,15 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from hydra_jax import htm
+from hydra_jax.base.errors import HydraError
 from hydra_jax.config import Config
-from hydra_jax.errors import HydraError
-from hydra_jax.mesh.request import CARDS, Card, Request, card_of, mesh_shape
-from hydra_jax.mesh.sharding import DATA, FSDP, ONE_DEVICE, Placement, split_axis
+from hydra_jax.config.mesh import CARDS, Card, Request, card_of, mesh_shape
+from hydra_jax.htm.switch import htm_of
+from hydra_jax.model.abstract import abstract_model, assemble
 from hydra_jax.model.size import parameter_count
+from hydra_jax.runtime.sharding import DATA, FSDP, ONE_DEVICE, Placement, split_axis
 from hydra_jax.training import budget, start
-from hydra_jax.training.step import input_shapes, pass_loss, state_shapes, trace_step
+from hydra_jax.training.step import input_shapes, state_shapes, trace_step, weighted_loss
 from pallas_kernels import backends
 from pallas_kernels.matmul.pipeline import Shape
 
@@ -58,13 +59,13 @@ def plan(config: Config) -> Plan:
     with backends.assuming(request.kind, capability):
         chosen = {op: choice.name for op, choice in start.backends(config).items()}
         memory = _memory(config, placement, rows, passes)
-        sent = _sent(trace_step(config, 0, placement).jaxpr.jaxpr, dict(zip((DATA, FSDP), shape, strict=True)))
+        sent = _sent(trace_step(config, placement).jaxpr.jaxpr, dict(zip((DATA, FSDP), shape, strict=True)))
     return Plan(
         preset=config.preset,
         data=config.data,
         mesh=f"{request.devices} x {request.kind}, as data {shape[0]} x fsdp {shape[1]}",
         backends=dict(chosen),
-        parameters=parameter_count(config.model, config.branch),
+        parameters=parameter_count(config),
         steps=budget.counted_steps(config) if config.seconds is None else None,
         tokens_per_step=config.tokens_per_step,
         passes=f"{passes} per step, of {rows} x {config.length} tokens on each device",
@@ -77,12 +78,9 @@ def plan(config: Config) -> Plan:
 
 def _sharding(config: Config, placement: Placement) -> dict[str, str]:
     """A line for each matrix, with those of all layers together."""
-    weights = state_shapes(config, placement).weights
     lines = {"rows": f"{config.batch} -> {config.batch // placement.devices}"}
-    for (path, weight), spec in zip(
-        jax.tree.leaves_with_path(weights), jax.tree.leaves(placement.specs(weights)), strict=True
-    ):
-        if split_axis(spec) is not None:
+    for path, weight in jax.tree.leaves_with_path(state_shapes(config, placement).weights):
+        if weight.sharding is not None and split_axis(weight.sharding.spec) is not None:
             name = ".".join(key.key for key in path if isinstance(key.key, str) and key.key not in ("blocks", "kernel"))
             lines[name] = f"{list(weight.shape)} -> {list(_part(weight))}"
     return lines | {"other weights": "whole on each device"}
@@ -90,16 +88,16 @@ def _sharding(config: Config, placement: Placement) -> dict[str, str]:
 
 def _memory(config: Config, placement: Placement, rows: int, passes: int) -> dict[str, int]:
     """Bytes at the peak, which is at the end of a forward pass."""
-    state, whole = state_shapes(config, placement), state_shapes(config).weights
-    (tokens, _, shares), recalled = input_shapes(config, rows)
+    graph, whole, _ = model = abstract_model(config, config.dtype, config.backend, config.remat)
+    state = state_shapes(config, placement, model)
     item = jax.numpy.dtype(config.dtype).itemsize
 
-    def kept(weights: Any, *inputs: Any) -> Any:
-        return jax.vjp(lambda weights: pass_loss(config, 0)(weights, *inputs)[0], weights)[1]
+    def kept(weights: Any, batch: Any, recalled: Any) -> Any:
+        return jax.vjp(lambda w: weighted_loss(assemble(graph, w), batch, recalled, config.loss_chunk)[0], weights)[1]
 
     # The backward pass keeps some of the float32 weights themselves, which are counted already.
     is_weight = {(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(whole)}
-    saved = jax.tree.leaves(jax.eval_shape(kept, whole, tokens, recalled, shares))
+    saved = jax.tree.leaves(jax.eval_shape(kept, whole, *input_shapes(config, rows)))
     # On a mesh, a hidden matrix among them stands for its gathered copy. The embedding is kept only for its shape.
     split = {leaf.shape for leaf in jax.tree.leaves(state.weights) if _part(leaf) != leaf.shape}
     copies = [leaf for leaf in saved if (leaf.shape, leaf.dtype) in is_weight and leaf.shape in split]
@@ -114,10 +112,9 @@ def _memory(config: Config, placement: Placement, rows: int, passes: int) -> dic
         "activations": gathered + _bytes([leaf for leaf in saved if (leaf.shape, leaf.dtype) not in is_weight]),
         "loss": (1 + stores_logits) * head.rows * head.columns * item + 2 * _bytes(whole["embedding"]),
     }
-    if not config.no_htm:
+    if pooler := htm_of(config).state_shapes():
         each = config.batch // placement.devices
-        ahead = input_shapes(config, each * config.htm.steps_ahead(each))
-        memory["memory branch"] = _bytes([htm.state_shapes(config.htm, config.model.vocab_size), ahead])
+        memory["memory branch"] = _bytes([pooler, input_shapes(config, each * config.htm.steps_ahead(each))])
     return memory
 
 

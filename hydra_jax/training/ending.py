@@ -1,43 +1,78 @@
-"""Validating a run, and judging how it ended."""
+"""The end of a run: whether it is sound, and its summary."""
 
 import dataclasses
 import math
-from collections.abc import Callable
 
-from hydra_jax.errors import HydraError
+from hydra_jax.base.errors import HydraError
+from hydra_jax.data import progress
 from hydra_jax.htm.branch import Codes
-from hydra_jax.inference.evaluation import Evaluation
-from hydra_jax.mesh.sharding import Placement
+from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model import Weights
-from hydra_jax.training import checkpoint_folder, run_folder
-from hydra_jax.training.metrics import last_line
-from hydra_jax.training.monitor import diverged
-from hydra_jax.training.start import Run
-from hydra_jax.training.validation import validate
+from hydra_jax.model.abstract import abstract_model, assemble
+from hydra_jax.model.size import parameter_count
+from hydra_jax.reporting.metrics import Summary, figures
+from hydra_jax.reporting.monitor import diverged, validation_line
+from hydra_jax.reporting.plot import Curves, loss_plot
+from hydra_jax.storage import checkpoint_folder, checkpoints, run_folder
+from hydra_jax.storage.metrics_file import last_line
+from hydra_jax.training.job import Job
+from hydra_jax.training.start import Run, backends
+from hydra_jax.training.validation import validator
+from pallas_kernels.backends import default_device
 
-MOST_PASSES = 4
-"""A validation batch has at most the rows of this many training passes. More would gain no speed, and may not fit."""
-
-
-def validator(run: Run, placement: Placement) -> Callable[[Weights, Codes | None], Evaluation]:
-    """Reads the validation text now, so that a fault in it costs no step."""
-    config = run.record.config
-    rows = config.batch // placement.devices // config.passes_on(placement.devices)
-    config = dataclasses.replace(config, val_batch=min(config.val_batch, MOST_PASSES * rows))
-    documents = run.corpus.validation(config.val_bytes)
-    return lambda weights, codes: validate(config, weights, codes, run.tokenizer, documents, placement)
+SAMPLE_TOKENS = 64
+SAMPLE_TEMPERATURE = 0.8
 
 
-def is_validated(run: Run) -> bool:
+def reopen(job: Job) -> tuple[Weights, Codes | None]:
+    """The model of a run that has no steps left, validated if it was not yet."""
+    run = job.run
+    job.display.note("This run has finished. A larger --steps extends it, and another --out starts a new one.")
+    model = checkpoints.load_model(run.folder, run.done, run.config, job.placement)
+    if not job.hosts.from_first(lambda: _is_validated(run)):
+        job.metrics.append(validation_line(run.done, validator(run, job.placement)(*model)))
+    return model
+
+
+def summarise(job: Job, weights: Weights, codes: Codes | None) -> Summary:
+    """Writes the plot and the summary of a finished run. Every host must call it."""
+    job.hosts.barrier()  # A signal during the last save has reached only its own host.
+    model = job.placement.local((weights, codes))
+    return Summary(**job.hosts.from_first(lambda: _write_summary(job.run, *model)))
+
+
+def _write_summary(run: Run, weights: Weights, codes: Codes | None) -> dict[str, object]:
+    _check_sound(run)
+    config, folder, steps, curves = run.config, run.folder, run.record.steps, Curves(run.record.steps)
+    module = assemble(abstract_model(config, config.dtype, config.backend).graph, weights, codes)
+    model = TrainedModel(module, run.tokenizer, config.length)
+    summary = Summary(
+        out=str(folder),
+        device=default_device().device_kind,
+        backend=next(iter(backends(config).values())).name,
+        parameters=parameter_count(config),
+        steps=steps,
+        skipped=checkpoint_folder.read_status(folder, steps).skipped,
+        best_step=checkpoint_folder.best_step(folder),
+        sources=progress(checkpoints.load_position(folder, steps)),
+        sample=model.generate([""], SAMPLE_TOKENS, SAMPLE_TEMPERATURE, seed=config.seed)[0],
+        **figures(folder / run_folder.METRICS, curves.add),
+    )
+    run_folder.write_file(folder / run_folder.PLOT, loss_plot(curves, summary.val_bpb, folder.resolve().name))
+    run_folder.write_json(folder / run_folder.SUMMARY, dataclasses.asdict(summary))
+    return dataclasses.asdict(summary)
+
+
+def _is_validated(run: Run) -> bool:
     """Whether the last step has its validation. An error in that one leaves the step saved without it."""
     line = last_line(run.folder / run_folder.METRICS)
     return "val_bpb" in line and line["step"] == run.record.steps
 
 
-def check_sound(run: Run) -> None:
+def _check_sound(run: Run) -> None:
     """Refuses to call a run a success if its last step was skipped, or its last validation is not finite."""
     steps, bpb = run.record.steps, last_line(run.folder / run_folder.METRICS).get("val_bpb", math.nan)
-    streak = checkpoint_folder.read_tally(run.folder, steps).skipped_in_a_row
+    streak = checkpoint_folder.read_status(run.folder, steps).skipped_in_a_row
     if not math.isfinite(bpb):
         raise diverged(steps, "the last validation's loss is not finite", steps - streak)
     if streak:

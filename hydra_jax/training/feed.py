@@ -1,18 +1,27 @@
-"""What each step is fed: a batch, and the memory's recall for it, which is computed some steps ahead."""
+"""Each step's inputs: a batch, and the HTM's recall for it, which is computed some steps ahead."""
 
 import collections
 import itertools
 import time
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 from jaxtyping import Array, Float
 
-from hydra_jax import htm
 from hydra_jax.config import Config
-from hydra_jax.data import DataError, Position, TokenBatch
+from hydra_jax.data import DataError, Position, TokenBatch, dataset
+from hydra_jax.data.batches import ReadAhead, read_ahead
+from hydra_jax.htm import HtmState, Recall
 from hydra_jax.htm.pooler import Sdrs
+from hydra_jax.htm.switch import htm_of
+from hydra_jax.runtime.hosts import Hosts
+from hydra_jax.runtime.sharding import Placement
+from hydra_jax.storage import checkpoints
+from hydra_jax.training import synthetic
+
+if TYPE_CHECKING:
+    from hydra_jax.training.start import Run
 
 
 class Wait(NamedTuple):
@@ -22,26 +31,36 @@ class Wait(NamedTuple):
     ended: float = 0.0
 
 
-class Fed(NamedTuple):
-    """One step's inputs. `position` and `memory` are what to save after it, however far reading has got."""
+class StepInputs(NamedTuple):
+    """`memory` and `position` are what to save after the step, however far ahead the reading has got."""
 
     batch: TokenBatch
+    recalled: Recall | None
+    memory: HtmState | None
+    metrics: dict[str, Float[Array, ""]]
     position: Position
     wait: Wait
-    recalled: htm.Recall | None = None
-    memory: htm.HtmState | None = None
-    column_usage: Float[Array, ""] | None = None
+
+
+def open_batches(run: "Run", placement: Placement, hosts: Hosts) -> ReadAhead:
+    """This host's rows of the batches after the run's newest checkpoint, on the devices."""
+    config = run.config
+    shape = {"rows": config.batch, "length": config.length, "steps": run.record.steps}
+    return read_ahead(
+        dataset(run.corpus, run.tokenizer, **shape, seed=config.seed, host=(hosts.index, hosts.count)),
+        checkpoints.load_position(run.folder, run.done) if run.done else None,
+        lambda batch: jax.tree.map(placement.put_rows, batch),
+        burst=htm_of(config).steps_ahead(config.batch // placement.devices),
+    )
 
 
 def feed(
     batches: Iterable[tuple[TokenBatch, Position, float]],
     config: Config,
-    memory: htm.HtmState | None,
+    memory: HtmState | None,
     fingerprints: Sdrs | None,
-    *,
     steps: range,
-    bos: int,
-) -> Iterator[Fed]:
+) -> Iterator[StepInputs]:
     """The inputs of `steps`, which count from 1. A `DataError` comes only after every batch that was read before it."""
     wait, failure = Wait(), None
     positions: collections.deque[Position] = collections.deque()
@@ -56,22 +75,15 @@ def feed(
         except DataError as error:
             failure = error
 
-    if memory is None or fingerprints is None:
-        for batch in read():
-            yield Fed(batch, positions.popleft(), wait)
-            wait = Wait()
-    else:
-        usage = _column_usage(config.htm, memory.codes)
-        recalls = htm.with_recall(
-            read(), config.htm, memory, fingerprints, step=steps.start - 1, bos=bos, backend=config.kernel_backend
-        )
-        for step, (batch, recalled, state) in enumerate(recalls, steps.start):
-            yield Fed(batch, positions.popleft(), wait, recalled, state, usage)
-            wait = Wait()
-            if step % config.htm.period == 0:
-                usage = _column_usage(config.htm, state.codes)
+    recalls = htm_of(config).with_recall(read(), memory, fingerprints, steps.start - 1)
+    del memory  # Otherwise this first pooler would stay on the device for the whole run.
+    for recall in recalls:
+        yield StepInputs(*recall, positions.popleft(), wait)
+        wait = Wait()
     if failure is not None:
         raise failure
 
 
-_column_usage = jax.jit(htm.column_usage, static_argnums=0)
+def warm_up(config: Config, memory: HtmState | None, fingerprints: Sdrs | None, placement: Placement) -> None:
+    """Compiles the recall on a made-up batch, so that the first step's time leaves that out."""
+    jax.block_until_ready(list(feed(synthetic.batches(config, placement), config, memory, fingerprints, range(1, 2))))

@@ -12,13 +12,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from hydra_jax.config import Config, OptimizerConfig
-from hydra_jax.mesh.sharding import Specs, on_whole_matrices, split_axis, whole_shape
-from hydra_jax.model import Weights
+from hydra_jax.model import Role, Weights
+from hydra_jax.runtime.sharding import Specs, on_whole_matrices, split_axis, whole_shape
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic, which takes singular values to about 0.7-1.2.
 NEWTON_SCHULZ_STEPS = 5
 ADAMW_UPDATE_RMS = 0.2
 ADAM_EPSILON = 1e-10  # Gradients of a mean over 262,144 tokens are small enough for 1e-8 to damp them.
+GROUPS = {Role.MATRIX: "hidden", Role.HEAD: "head", Role.EMBEDDING: "embedding", Role.SCALAR: "other"}
+"""Each role's update rule, by the name under which checkpoints hold its state."""
 
 
 def schedule(config: OptimizerConfig, step: int, steps: int) -> float:
@@ -30,6 +32,7 @@ def schedule(config: OptimizerConfig, step: int, steps: int) -> float:
 
 def apply_gradients(
     config: Config,
+    roles: Any,
     weights: Weights,
     state: optax.OptState,
     gradients: Weights,
@@ -43,16 +46,16 @@ def apply_gradients(
     XLA copy them, and a GPU would take a `cond`'s predicate to the host.
     """
     gradients = jax.tree.map(lambda gradient: jnp.where(applies, gradient, 0), gradients)
-    updates, after = make_optimizer(config, applies, specs).update(gradients, state, weights)
+    updates, after = make_optimizer(config, roles, applies, specs).update(gradients, state, weights)
     # The state's scalars are Adam's step counts.
     state = jax.tree.map(lambda new, old: new if new.ndim else jnp.where(applies, new, old), after, state)
     return optax.tree.where(applies, optax.tree.add_scale(weights, rate, updates), weights), state
 
 
 def make_optimizer(
-    config: Config, decays: Bool[Array, ""] | bool = True, specs: Specs = None
+    config: Config, roles: Any, decays: Bool[Array, ""] | bool = True, specs: Specs = None
 ) -> optax.GradientTransformation:
-    """The updates at the peak learning rate, from clipped gradients. `specs` say how the weights are split."""
+    """The updates at the peak learning rate, from clipped gradients. `roles` and `specs` describe each weight."""
     options = config.optimizer
     beta1, beta2, momentum = (jnp.where(decays, rate, 1) for rate in (options.beta1, options.beta2, options.momentum))
 
@@ -67,13 +70,7 @@ def make_optimizer(
         "embedding": descend(adam, options.embedding_learning_rate, 0.0),
         "other": descend(adam, options.learning_rate, 0.0),
     }
-    return optax.partition(rules, roles)
-
-
-def roles(weights: Weights) -> Any:
-    """Each weight's update rule. It goes by name, since embeddings and per-head biases are two-dimensional too."""
-    by_name = {"kernel": "hidden", "head": "head", "embedding": "embedding" if "head" in weights else "head"}
-    return jax.tree.map_with_path(lambda path, _: by_name.get(path[-1].key, "other"), weights)
+    return optax.partition(rules, jax.tree.map(GROUPS.__getitem__, roles))
 
 
 def orthogonalize(matrices: Float[Array, "count m n"], dtype: DTypeLike) -> Float[Array, "count m n"]:

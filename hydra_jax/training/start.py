@@ -2,26 +2,26 @@
 
 import dataclasses
 import time
-from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from hydra_jax import compilation, htm, model
+from hydra_jax import htm, model
+from hydra_jax.base.errors import HydraError
 from hydra_jax.config import Config, differences, from_dict
-from hydra_jax.config_checks import flag
+from hydra_jax.config.checks import flag
 from hydra_jax.data import Corpus, Tokenizer, make_tokenizer, open_corpus
 from hydra_jax.data.files import expand
-from hydra_jax.errors import HydraError
-from hydra_jax.formats import model_folder
-from hydra_jax.mesh.devices import in_thread
-from hydra_jax.mesh.hosts import Hosts
-from hydra_jax.mesh.sharding import Placement
-from hydra_jax.training import budget, checkpoint_folder, checkpoints, model_path, run_folder
-from hydra_jax.training.display import Display
-from hydra_jax.training.run_folder import Record
-from hydra_jax.training.step import TrainState, initial_state
-from pallas_kernels.backends import Choice, default_device
+from hydra_jax.htm.switch import htm_of
+from hydra_jax.model.abstract import abstract_model
+from hydra_jax.reporting.display import Display
+from hydra_jax.runtime.hosts import Hosts
+from hydra_jax.runtime.sharding import Placement
+from hydra_jax.storage import checkpoint_folder, checkpoints, model_folder, model_path, run_folder
+from hydra_jax.storage.run_folder import Record
+from hydra_jax.training import budget
+from hydra_jax.training.step import TrainState, initial_state, state_shapes
+from pallas_kernels.backends import Choice
 
 
 class Run(NamedTuple):
@@ -33,6 +33,10 @@ class Run(NamedTuple):
     done: int
     source: Path | None
     """The checkpoint, import or export whose weights a new run starts from."""
+
+    @property
+    def config(self) -> Config:
+        return self.record.config
 
 
 def open_run(
@@ -49,56 +53,25 @@ def open_run(
         done = checkpoint_folder.newest_whole(folder)
         checkpoint_folder.clear_partials(folder)
         run = _begin(config, folder, display, holds) if done is None else _resume(config, folder, done, display)
-    stored, bos, done, source = hosts.exchange(
-        run and [run.record.to_json(), run.tokenizer.bos_id, run.done, run.source and str(run.source)]
-    )[0]
+    stored, done, source = hosts.exchange(run and [run.record.to_json(), run.done, run.source and str(run.source)])[0]
     record = Record.from_json(stored, folder)
     if not record.steps:  # The budget is new. One in seconds is timed on the whole mesh.
-        record = dataclasses.replace(record, steps=budget.steps_for(record.config, bos, placement, hosts))
+        record = dataclasses.replace(record, steps=budget.steps_for(record.config, placement, hosts))
     if run is not None:
         run = run._replace(record=record)
         _store_resumed(run, display) if done else _store_new(run)
-    hosts.meet()
+    hosts.barrier()
     run = run or _follow(folder, record, done, source and Path(source))
-    hosts.meet()
+    hosts.barrier()
     return run
 
 
-def starting_state(run: Run, placement: Placement) -> Future[tuple[TrainState, htm.HtmState | None]]:
-    """The weights, the optimizer and the stored pooler, if any, before the run's next step, on the mesh.
-
-    A thread reads or makes them. Until it is done the caller may compile, but must run nothing that needs other hosts.
-    """
-    return in_thread("state", lambda: _starting_state(run, placement))
-
-
-def may_use_compile_cache(hosts: Hosts, display: Display) -> bool:
-    """Hosts can hang if one loads a program that another compiles, so all must find the same. Each must call it."""
-    if hosts.count == 1:
-        return True
-    if default_device().platform == "cpu":  # Each host has its own keys there, and only the first stores programs.
-        return False
-    if len(set(hosts.exchange(compilation.cache_digest()))) == 1:
-        return True
-    display.note("The hosts' compile caches differ, so none is used. Empty them, or share one XDG_CACHE_HOME.")
-    return False
-
-
-def new_memory(run: Run, placement: Placement) -> htm.HtmState | None:
-    """An untrained pooler. The thread does not make it, since Mosaic lowers kernels with global state."""
-    if run.retina is None:
-        return None
-    config = run.record.config
-    memory: htm.HtmState = htm.initial_state(
-        config.htm, run.retina.fingerprints, config.seed, backend=config.kernel_backend
-    )
-    return placement.put(memory)
-
-
-def _starting_state(run: Run, placement: Placement) -> tuple[TrainState, htm.HtmState | None]:
-    config = run.record.config
+def starting_state(run: Run, placement: Placement) -> tuple[TrainState, htm.HtmState | None]:
+    """The weights, the optimizer and the stored pooler, if any, before the run's next step, on the mesh."""
+    config = run.config
     if run.done:
-        return checkpoints.load_state(run.folder, run.done, config, placement)
+        state = TrainState(**checkpoints.load(run.folder, run.done, state_shapes(config, placement)._asdict()))
+        return state, checkpoints.load_memory(run.folder, run.done, config, placement)
     state = initial_state(config, placement)
     if run.source is not None and not model_folder.is_model_folder(run.source):
         source = run.source.parents[1], int(run.source.name)
@@ -106,14 +79,19 @@ def _starting_state(run: Run, placement: Placement) -> tuple[TrainState, htm.Htm
         return state._replace(weights=weights), checkpoints.load_memory(*source, config, placement)
     if run.source is not None:  # Its readout is kept if both it and the run have one.
         given = {name: part for name, part in model_folder.read(run.source).weights.items() if name in state.weights}
-        state = state._replace(weights=state.weights | placement.put(given, placement.specs(given)))
+        specs = placement.specs(given, abstract_model(config).large)
+        state = state._replace(weights=state.weights | placement.put(given, specs))
     return state, None
+
+
+def new_memory(run: Run, placement: Placement) -> htm.HtmState | None:
+    """An untrained pooler."""
+    return placement.put(htm_of(run.config).initial_state(run.retina and run.retina.fingerprints, run.config.seed))
 
 
 def backends(config: Config) -> dict[str, Choice]:
     """What each op of the step runs on, and why. It raises if a named backend cannot run."""
-    backbone = model.backends(config.model, config.backend, config.dtype)
-    return backbone | ({} if config.no_htm else htm.backends(config.htm, config.kernel_backend))
+    return model.backends(config.model, config.backend, config.dtype) | htm_of(config).backends(training=True)
 
 
 def _announce_backends(config: Config, display: Display) -> None:
@@ -153,7 +131,7 @@ def _begin(config: Config, folder: Path, display: Display, holds: ExitStack) -> 
         tokenizer = make_tokenizer(corpus, config.model.vocab_size)
         config = _with_vocabulary(config, tokenizer.vocab_size)
     retina = retina or _retina(config, corpus, tokenizer, display)
-    record = Record(config, 0, corpus.identity, None if retina is None else retina.digest)
+    record = Record(config, 0, corpus.identity, retina and retina.digest)
     return Run(folder, record, corpus, tokenizer, retina, 0, source)
 
 
@@ -207,7 +185,7 @@ def _follow(folder: Path, record: Record, done: int, source: Path | None) -> Run
 
 
 def _stored_retina(folder: Path, record: Record, tokenizer: Tokenizer) -> htm.Retina | None:
-    if record.config.no_htm:
+    if record.retina is None:
         return None
     path = folder / run_folder.RETINA
     retina = htm.Retina.load(path, tokenizer=tokenizer) if path.exists() else None
@@ -224,9 +202,7 @@ def _with_vocabulary(config: Config, size: int) -> Config:
 
 
 def _retina(config: Config, corpus: Corpus, tokenizer: Tokenizer, display: Display) -> htm.Retina | None:
-    if config.no_htm:
-        return None
     began = time.perf_counter()
-    retina = htm.retina_for(corpus, tokenizer, config.htm.retina, vocab_size=config.model.vocab_size)
-    display.note(f"retina: {len(retina.fingerprints):,} fingerprints, ready in {time.perf_counter() - began:.1f} s")
+    if retina := htm_of(config).make_retina(corpus, tokenizer):
+        display.note(f"retina: {len(retina.fingerprints):,} fingerprints, ready in {time.perf_counter() - began:.1f} s")
     return retina

@@ -1,25 +1,37 @@
 """Validation during training: packed rows of the training length, on the run's own mesh."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from hydra_jax.compilation import REPEATABLE
+from hydra_jax.base.errors import HydraError
 from hydra_jax.config import Config
-from hydra_jax.data import Tokenizer, validation_batches
-from hydra_jax.errors import HydraError
+from hydra_jax.data import TokenBatch, Tokenizer, validation_batches
 from hydra_jax.htm.branch import Codes
 from hydra_jax.inference.evaluation import Evaluation, perplexity, text_bytes
-from hydra_jax.mesh import sharding
-from hydra_jax.mesh.sharding import ONE_DEVICE, ROWS, WHOLE, Placement
 from hydra_jax.model import LanguageModel, Weights
-from hydra_jax.model.language_model import assemble, outline
+from hydra_jax.model.abstract import AbstractModel, abstract_model, assemble
+from hydra_jax.runtime import sharding
+from hydra_jax.runtime.compilation import REPEATABLE
+from hydra_jax.runtime.sharding import ONE_DEVICE, ROWS, WHOLE, Placement
+from hydra_jax.training.start import Run
 
 LOSS_CHUNK = 2048
+MOST_PASSES = 4
+"""A validation batch has at most the rows of this many training passes. More would gain no speed, and may not fit."""
+
+
+def validator(run: Run, placement: Placement) -> Callable[[Weights, Codes | None], Evaluation]:
+    """Reads the validation text now, so that a fault in it costs no step."""
+    rows = run.config.batch // placement.devices // run.config.passes_on(placement.devices)
+    config = dataclasses.replace(run.config, val_batch=min(run.config.val_batch, MOST_PASSES * rows))
+    documents = run.corpus.validation(config.val_bytes)
+    return lambda weights, codes: validate(config, weights, codes, run.tokenizer, documents, placement)
 
 
 def validate(
@@ -31,15 +43,13 @@ def validate(
     placement: Placement = ONE_DEVICE,
 ) -> Evaluation:
     """Scores every token once. The documents are packed end to end and cut into rows, each starting with no context."""
-    graph, _ = outline(config.model, config.branch, dtype=config.dtype, backend=config.backend)
+    graph, rows = abstract_model(config, config.dtype, config.backend).graph, config.val_batch * placement.devices
     nats, tokens, size = 0.0, 0, sum(map(text_bytes, documents))
-    for batch in validation_batches(
-        documents, tokenizer, rows=config.val_batch * placement.devices, length=config.length
-    ):
-        losses = token_losses(graph, weights, codes, placement.put(batch, ROWS), tokenizer.bos_id, placement)
-        scored = batch[:, 1:] != tokenizer.bos_id
-        nats += float(np.asarray(losses, np.float64)[scored].sum())
-        tokens += int(scored.sum())
+    for ids in validation_batches(documents, tokenizer, rows=rows, length=config.length):
+        batch = TokenBatch.of_text(ids, tokenizer.bos_id)
+        losses = token_losses(graph, weights, codes, placement.put(batch, ROWS), placement)
+        nats += float(np.asarray(losses, np.float64)[batch.weights > 0].sum())
+        tokens += int(np.count_nonzero(batch.weights))
     if not tokens:
         raise HydraError("There is no text to validate on. Give --val-data at least one document that is not empty.")
     loss = nats / tokens
@@ -48,22 +58,15 @@ def validate(
 
 @jax.jit(static_argnames="placement", compiler_options=REPEATABLE)
 def token_losses(
-    graph: nnx.GraphDef[LanguageModel],
-    weights: Weights,
-    codes: Codes | None,
-    tokens: Int[Array, "rows length+1"],
-    bos: int,
-    placement: Placement,
+    graph: nnx.GraphDef[LanguageModel], weights: Weights, codes: Codes | None, batch: TokenBatch, placement: Placement
 ) -> Float[Array, "rows length"]:
     """Every row's losses, on every device."""
-    specs = placement.specs(weights)
+    model = assemble(graph, weights)
+    specs, dtype = placement.specs(weights, AbstractModel.of(model).large), model.dtype
 
-    def losses(weights: Weights, codes: Codes | None, tokens: Array, bos: int) -> Array:
-        dtype = nnx.merge(graph, weights).dtype
+    def losses(weights: Weights, codes: Codes | None, batch: TokenBatch) -> Array:
         model = assemble(graph, sharding.gather(weights, specs, dtype), codes)
-        inputs = tokens[:, :-1], tokens[:, :-1] == bos
-        features, _ = model.features(*inputs)
-        mixture = model.mixture(features, model.recall(*inputs))
-        return placement.all_rows(model.token_losses(features, mixture, tokens[:, 1:], chunk=LOSS_CHUNK))
+        features, mixture, *_ = model.forward(batch)
+        return placement.all_rows(model.token_losses(features, mixture, batch.targets, chunk=LOSS_CHUNK))
 
-    return placement.on_shards(losses, (specs, WHOLE, ROWS, WHOLE), WHOLE)(weights, codes, tokens, bos)
+    return placement.on_shards(losses, (specs, WHOLE, ROWS), WHOLE)(weights, codes, batch)

@@ -10,8 +10,8 @@ from data_cases import byte_tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hydra_jax.base.errors import OutageError
 from hydra_jax.data import DataError, Tokenizer
-from hydra_jax.data.errors import OutageError
 from hydra_jax.data.library_format import byte_alphabet
 
 STORED = Path(__file__).parent / "stored"

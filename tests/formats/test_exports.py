@@ -17,8 +17,8 @@ import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.cli import main
 from hydra_jax.data import Tokenizer
-from hydra_jax.formats import model_folder, tensors
 from hydra_jax.inference import loading
+from hydra_jax.storage import model_folder, tensors
 
 ROOT = FIXTURES.parents[1]
 

@@ -12,8 +12,8 @@ import hydra_jax
 from hydra_jax import HydraError, ModelConfig
 from hydra_jax.cli import main
 from hydra_jax.data import Tokenizer
-from hydra_jax.formats import mamba_config, mamba_folder, model_folder, tensors, torch_file
 from hydra_jax.inference import loading
+from hydra_jax.storage import mamba_config, mamba_folder, model_folder, tensors, torch_file
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ from format_cases import FIXTURES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hydra_jax.formats import model_folder, nf12
-from hydra_jax.formats.tensors import BFLOAT16
+from hydra_jax.storage import model_folder, nf12
+from hydra_jax.storage.tensors import BFLOAT16
 
 
 def gaussian(shape, std=0.02):

@@ -7,8 +7,8 @@ import pytest
 from format_cases import FIXTURES
 
 from hydra_jax import HydraError
-from hydra_jax.formats import torch_file
-from hydra_jax.formats.tensors import BFLOAT16
+from hydra_jax.storage import torch_file
+from hydra_jax.storage.tensors import BFLOAT16
 
 VIEWS = FIXTURES / "torch_views.bin"
 BASE = np.arange(24, dtype=np.float32).reshape(4, 6)

@@ -13,7 +13,7 @@ from flax import nnx
 from memory_cases import assert_identical
 
 from hydra_jax import htm
-from hydra_jax.errors import HydraError
+from hydra_jax.base.errors import HydraError
 
 VOCAB, BOS, WIDTH = 300, 299, 16
 CONFIG = htm.HtmConfig(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from memory_cases import assert_identical, stream
 
-from hydra_jax.errors import HydraError
+from hydra_jax.base.errors import HydraError
 from hydra_jax.htm import PoolerConfig, Retina, SpatialPooler, TemporalMemory, storage
 
 STORED = Path(__file__).parent / "stored"

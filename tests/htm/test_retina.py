@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from hydra_jax.base.errors import HydraError
 from hydra_jax.data import DataConfig, Tokenizer, open_corpus
-from hydra_jax.errors import HydraError
 from hydra_jax.htm import Retina, RetinaConfig, folding, retina_for
 
 CONFIG = RetinaConfig(side=32, dimensions=64, updates=16, batch=256, snippet=16)

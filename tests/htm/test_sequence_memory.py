@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hydra_jax.errors import HydraError
+from hydra_jax.base.errors import HydraError
 from hydra_jax.htm import PoolerConfig, SpatialPooler, TemporalMemory
 
 

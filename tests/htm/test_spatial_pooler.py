@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from memory_cases import assert_identical
 
-from hydra_jax.errors import HydraError
+from hydra_jax.base.errors import HydraError
 from hydra_jax.htm import PoolerConfig, SpatialPooler
 from hydra_jax.htm import pooler as pooler_module
 from pallas_kernels.inhibition import reference

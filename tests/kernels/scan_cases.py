@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import simulated_hopper
 
-from hydra_jax.compilation import REPEATABLE
+from hydra_jax.runtime.compilation import REPEATABLE
 from pallas_kernels import backends
 from pallas_kernels.common.reshaping import reshape
 from pallas_kernels.mamba3 import ScanLayout, ScanState, ScanWeights, mamba3_reference, mamba3_scan

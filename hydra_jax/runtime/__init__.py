@@ -1,0 +1,1 @@
+"""Devices, hosts, sharding, compiling and its cache."""

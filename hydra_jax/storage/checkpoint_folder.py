@@ -1,0 +1,159 @@
+"""The checkpoints/ folder: which of them are whole, how one becomes visible, and which are kept.
+
+A checkpoint is written under a hidden name, and gets its step as its name once it is checksummed and on the disk. It
+goes back to a hidden name to be deleted. So a crash never leaves a part of one under a step's name. A
+reader holds a shared lock on the one that it reads, which puts off its deletion until a later save.
+"""
+
+import errno
+import fcntl
+import itertools
+import json
+import logging
+import math
+import shutil
+import time
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from hydra_jax.base.atomic import locking
+from hydra_jax.base.errors import HydraError, check_format
+from hydra_jax.storage.export_folder import CHECKSUMS, checksum, sync
+from hydra_jax.storage.run_folder import CHECKPOINTS, FORMAT
+
+log = logging.getLogger(__name__)
+
+STATUS = "tally.json"
+PARTIAL = ".partial-"
+
+
+class Status(NamedTuple):
+    """What the host knows of a run at one step."""
+
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    val_bpb: float | None = None
+    """None unless this very step was validated."""
+
+
+def path_of(folder: Path, step: int) -> Path:
+    return folder / CHECKPOINTS / str(step)
+
+
+def steps_in(folder: Path) -> list[int]:
+    """The steps of a run's checkpoints, oldest first."""
+    return sorted(int(path.name) for path in (folder / CHECKPOINTS).glob("*") if path.name.isdecimal())
+
+
+def newest_whole(folder: Path, unneeded: Collection[str] = (), holds: ExitStack | None = None) -> int | None:
+    """The newest checkpoint that is whole but for the `unneeded` items, or None if the run has saved none yet.
+
+    A live run keeps it until `holds` closes.
+    """
+    damaged: dict[int, str] = {}
+    while steps := set(steps_in(folder)) - damaged.keys():
+        if (found := fault(path_of(folder, step := max(steps)), unneeded, holds)) is None:
+            if damaged:
+                log.warning("%s. Using the checkpoint of step %d.", "; ".join(damaged.values()), step)
+            return step
+        if step in steps_in(folder):  # Otherwise a live run has just replaced it with a newer one.
+            damaged[step] = found
+    if damaged:
+        raise HydraError(
+            f"The run has no whole checkpoint: {'; '.join(damaged.values())}. Restore one from a copy, or move "
+            f"{folder / CHECKPOINTS} away to train from the start."
+        )
+    return None
+
+
+def set_aside_after(folder: Path, last: int) -> list[Path]:
+    """Renames the checkpoints after step `last`, so that they are neither used nor deleted."""
+    moved = []
+    for path in (path_of(folder, step) for step in steps_in(folder) if step > last):
+        names = (path.with_name(f"{path.name}.damaged-{number}") for number in itertools.count(1))
+        moved.append(path.rename(next(name for name in names if not name.exists())))
+    return moved
+
+
+def read_status(folder: Path, step: int) -> Status:
+    try:
+        return Status(**json.loads((path_of(folder, step) / STATUS).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):  # Format 1 has none, and an old checkpoint may be damaged.
+        return Status()
+
+
+def best_step(folder: Path) -> int | None:
+    """Of the checkpoints whose step was validated, the one with the fewest bits per byte."""
+    scores = {step: read_status(folder, step).val_bpb for step in steps_in(folder)}
+    ranked = [(score, step) for step, score in scores.items() if score is not None and math.isfinite(score)]
+    return min(ranked)[1] if ranked else None
+
+
+def partial_path(folder: Path, step: int) -> Path:
+    """A new hidden name. It is never used twice, since the threads of a failed save may still be writing."""
+    return folder / CHECKPOINTS / f"{PARTIAL}{step}-{time.time_ns()}"
+
+
+def seal(partial: Path, status: Status) -> None:
+    """Adds the status and the checksums, and waits until the disk has everything."""
+    (partial / STATUS).write_text(json.dumps(status._asdict()))
+    names = sorted(str(path.relative_to(partial)) for path in partial.rglob("*") if path.is_file())
+    with ThreadPoolExecutor(4) as pool:
+        checksums = dict(zip(names, pool.map(checksum, (partial / name for name in names)), strict=True))
+        (partial / CHECKSUMS).write_text(json.dumps(checksums, indent=0))
+        list(pool.map(sync, [*partial.rglob("*"), partial]))
+
+
+def publish(partial: Path, folder: Path, step: int, keep: int) -> None:
+    """Gives a sealed checkpoint its name, and only then deletes all but the `keep` newest and the best.
+
+    While steps are being skipped, the newest from before the last update stays too: the later ones fail alike. So
+    does the one before a validation that is not finite.
+    """
+    partial.rename(path_of(folder, step))
+    sync(folder / CHECKPOINTS)
+    steps, (_, streak, score) = steps_in(folder), read_status(folder, step)
+    sound = [old for old in steps if (streak or not math.isfinite(score or 0)) and old < step - streak]
+    for old in set(steps[:-keep]) - {best_step(folder), *sound[-1:]}:
+        with locking(path_of(folder, old), fcntl.LOCK_EX | fcntl.LOCK_NB) as locked:
+            if locked is not False:
+                path_of(folder, old).rename(partial_path(folder, old))
+    clear_partials(folder)
+
+
+def clear_partials(folder: Path) -> None:
+    """Only for the run that holds the folder, while it is not saving."""
+    for path in (folder / CHECKPOINTS).glob(f"{PARTIAL}[0-9]*-[0-9]*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def fault(path: Path, unneeded: Collection[str], holds: ExitStack | None = None) -> str | None:
+    """What is wrong with a checkpoint, if anything. A newer format raises, since it is not damage."""
+    if holds is not None:
+        holds.enter_context(locking(path, fcntl.LOCK_SH))
+    try:
+        version = int(json.loads((path / "record" / "data.json").read_bytes())["format"])
+    except (OSError, ValueError, KeyError, TypeError):
+        version = 0  # The checksums will name the file.
+    check_format(path, version, FORMAT)
+    if version == 1 and not (path / CHECKSUMS).exists():
+        return None
+    name = CHECKSUMS
+    try:
+        stored = dict(json.loads((path / name).read_bytes()))
+        names = [name for name in stored if name.partition("/")[0] not in unneeded]
+        with ThreadPoolExecutor(8) as pool:
+            found = pool.map(checksum, (path / name for name in names))
+            for name in names:
+                if next(found) != stored[name]:
+                    return f"{path} is damaged ({name} has changed)"
+    except (ValueError, TypeError):
+        return f"{path} is damaged ({name} has changed)"
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO):
+            raise  # A lack of permission, say, is no reason to give up a checkpoint.
+        return f"{path} is damaged ({name}: {error.strerror})"
+    return None

@@ -1,0 +1,130 @@
+"""A checkpoint of the official `mamba_ssm` package: a folder, here or on the Hub, with a config and the weights."""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from huggingface_hub import constants, errors, hf_hub_download
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined, unused-ignore]
+
+from hydra_jax.base.errors import HydraError
+from hydra_jax.config.model import Decay
+from hydra_jax.data import Tokenizer
+from hydra_jax.data.files import expand
+from hydra_jax.storage import export_folder, mamba_config, mamba_ssm, tensors, torch_file
+from hydra_jax.storage.model_folder import StoredModel
+
+log = logging.getLogger(__name__)
+
+CONFIG = "config.json"
+SAFETENSORS = "model.safetensors"
+PICKLE = "pytorch_model.bin"
+TOKENIZER = "tokenizer.json"
+LENGTH = 2048  # The config does not say. The released models were trained at this length.
+_LOG_IN = "set HF_TOKEN or run `hf auth login`"
+
+type _Find = Callable[[str], Path | None]
+"""A file of the checkpoint, if it has one of that name."""
+
+
+def is_mamba_folder(path: Path) -> bool:
+    return (path / CONFIG).is_file() and any((path / name).is_file() for name in (SAFETENSORS, PICKLE))
+
+
+def read(source: str, decay: Decay | None, tokenizer: Tokenizer | None) -> StoredModel:
+    """Reads a folder or a Hub model. Given no tokenizer, it takes the one beside the weights, if there is one."""
+    if "://" in source and not source.startswith("hf://"):
+        raise HydraError(f"Cannot read {source}. Download it, or give hf://OWNER/NAME for a model on the Hub.")
+    find = _in_folder(expand(source)) if _is_local(source) else _on_hub(source)
+    if (path := find(CONFIG)) is None:
+        raise HydraError(f"{source} has no {CONFIG}. Give a mamba_ssm model's own folder, or its name on the Hub.")
+    origin = f"{source.rstrip('/')}/{CONFIG}"
+    try:
+        config = mamba_config.to_model(json.loads(path.read_bytes()), decay, origin)
+    except ValueError as error:
+        raise HydraError(f"{origin} is not valid JSON ({error}). Copy or download it again.") from error
+    if path := find(SAFETENSORS):
+        state_dict = tensors.load(path)
+    elif path := find(PICKLE):
+        state_dict = torch_file.load(path)
+    else:
+        raise HydraError(f"{source} has neither {SAFETENSORS} nor {PICKLE}. Put the weights beside its {CONFIG}.")
+    stored = StoredModel(config, None, mamba_ssm.from_state_dict(state_dict, config, source), None, None, LENGTH)
+    if tokenizer is not None:
+        return stored.with_tokenizer(tokenizer)
+    if path := find(TOKENIZER):
+        try:
+            return stored.with_tokenizer(Tokenizer.load(path))
+        except HydraError as error:
+            log.warning("Leaving out the %s of %s. %s", TOKENIZER, source, error)
+    return stored
+
+
+def write(stored: StoredModel, path: Path, matrices: str, *, overwrite: bool = False) -> None:
+    """Writes the weights twice: the official loader reads only the pickle, and most others only safetensors."""
+    config = mamba_config.from_model(stored.model)
+    if stored.branch is not None:
+        raise HydraError(
+            "The mamba layout has no place for this model's HTM, and the backbone alone predicts less well. "
+            "Pass --no-htm to leave it out, or export as safetensors or nf12."
+        )
+    if stored.model.decay == "softplus":
+        log.warning("This model has the softplus decay. A mamba_ssm with the heavy-tail decay will run it wrongly.")
+    state_dict = mamba_ssm.to_state_dict(stored.weights, stored.model, matrices)
+    with export_folder.writing(path, overwrite) as folder:
+        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        tensors.save(folder / SAFETENSORS, state_dict, {"format": "pt"})
+        torch_file.save(folder / PICKLE, state_dict)
+        if stored.tokenizer is not None:
+            stored.tokenizer.save_for_library(folder / TOKENIZER)
+
+
+def _is_local(source: str) -> bool:
+    """Only OWNER/NAME is looked for on the Hub, and not even that if OWNER is a folder here, but for hf://."""
+    owner, *names = source.partition("@")[0].split("/")
+    return not source.startswith("hf://") and (len(names) != 1 or owner.startswith("~") or Path(owner).exists())
+
+
+def _in_folder(folder: Path) -> _Find:
+    if folder.is_file():
+        raise HydraError(f"{folder} is a file. Give the folder that holds it, {folder.parent}.")
+    if not folder.is_dir():
+        raise HydraError(f"There is no folder {folder}. Check the path. A model on the Hub is hf://OWNER/NAME.")
+    if is_mamba_folder(folder) and (folder / export_folder.CHECKSUMS).exists():
+        try:
+            export_folder.verify(folder)
+        except HydraError as error:
+            raise HydraError(f"{error} If the change is meant, delete its {export_folder.CHECKSUMS}.") from None
+    return lambda name: folder / name if (folder / name).is_file() else None
+
+
+def _on_hub(source: str) -> _Find:
+    """Files come through the Hub client's cache, and all from the commit that gave the first."""
+    repo, _, revision = source.removeprefix("hf://").partition("@")
+
+    def find(name: str) -> Path | None:
+        nonlocal revision
+        try:
+            path = Path(hf_hub_download(repo, name, revision=revision or None))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            raise HydraError(f"The Hub model {repo} is gated. Accept its terms on the Hub, and {_LOG_IN}.") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise HydraError(
+                f"{source} is neither a folder nor a public model on the Hub. Check the name, or {_LOG_IN}."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise HydraError(f"The Hub model {repo} has no revision {revision}. Check the part after @.") from None
+        except (errors.LocalEntryNotFoundError, httpx.HTTPError) as error:
+            if not constants.HF_HUB_OFFLINE:
+                cause = str(error.__cause__ or error).partition("\n")[0]
+                raise HydraError(f"Cannot get {name} of {repo} from the Hub ({cause}). Check the network.") from error
+            if name == CONFIG:
+                raise HydraError(f"{source} is not in the Hub's cache. Unset HF_HUB_OFFLINE to fetch it.") from None
+            return None  # The cache has the files that an earlier import found.
+        revision = path.parent.name
+        return path
+
+    return find
