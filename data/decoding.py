@@ -4,17 +4,25 @@ import gzip
 import io
 import json
 import re
+import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Event
 from typing import BinaryIO, cast
 
-import pyarrow as pa
-
 from . import legacy
 from .files import DataFile
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or a skippable frame
+_ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd -d --long=31`
+
+CORRUPT = (EOFError, zlib.error, zstd.ZstdError)
 
 
 @contextmanager
@@ -23,8 +31,10 @@ def open_utf8(file: DataFile, stop: Event) -> Iterator[BinaryIO]:
     with file.open(stop) as raw:
         stream = cast(io.BufferedReader, raw)
         head = stream.peek(4)[:4]
-        if (zstd := _ZSTD.match(head)) or head.startswith(b"\x1f\x8b"):
-            unpacked = pa.CompressedInputStream(stream, "zstd") if zstd else gzip.GzipFile(fileobj=stream, mode="rb")
+        if (is_zstd := _ZSTD.match(head)) or head.startswith(b"\x1f\x8b"):
+            unpacked = (
+                zstd.ZstdFile(stream, options=_ANY_WINDOW) if is_zstd else gzip.GzipFile(fileobj=stream, mode="rb")
+            )
             stream = io.BufferedReader(_Pieces(iter(lambda: unpacked.read(1 << 16), b"")))
         elif file.compressed and not any(head):  # A failed download. Plain text under such a name is fine.
             raise OSError("it has no gzip or zstd header")

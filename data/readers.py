@@ -7,7 +7,6 @@ and blocks, so how a file is divided is part of their format.
 
 import json
 import re
-import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ import pyarrow.parquet as pq
 
 from hydra_jax.base.errors import DataError
 
-from .decoding import decoded_size, line_at, open_utf8
+from .decoding import CORRUPT, decoded_size, line_at, open_utf8
 from .files import DataFile, refuse_pointer
 from .text import repair
 from .wording import short, some
@@ -246,15 +245,13 @@ def _find_column(names: Sequence[str], wanted: str, where: str) -> str:
 def _damage(where: str) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (pa.ArrowException, OSError, UnicodeError, *CORRUPT) as error:
         why = " ".join(str(error).split())
         if isinstance(error, UnicodeDecodeError) and error.encoding != "utf-8":
             raise DataError(
                 f"{where} begins like {error.encoding.upper()} but is not ({error.reason}). "
                 "It is cut short, or begins with a NUL. Save it as UTF-8, without NULs."
             ) from error
-        if "Frame requires too much memory" in why:
-            raise DataError(f"{where} has a zstd window over 128 MiB. Unpack it with `zstd -d --long=31`.") from error
         raise DataError(f"{where} is damaged or cut short ({why}). Replace the file, or leave it out.") from error
 
 

@@ -202,8 +202,7 @@ def test_zstd_with_a_long_window(tmp_path):
     body = json_lines(TEXTS).encode()
     header = b"\x28\xb5\x2f\xfd\0" + bytes([(31 - 10) << 3])  # a window of 2 GiB, as from `zstd --long=31`
     (tmp_path / "a.jsonl.zst").write_bytes(header + (len(body) << 3 | 1).to_bytes(3, "little") + body)
-    with pytest.raises(DataError, match=r"window over 128 MiB.*--long=31"):
-        read(tmp_path)
+    assert read(tmp_path) == TEXTS
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.txt.zst"])
