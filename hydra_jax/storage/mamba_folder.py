@@ -11,6 +11,7 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined, unused-ign
 from hydra_jax.base.errors import HydraError
 from hydra_jax.config.model import Decay
 from hydra_jax.data import Tokenizer
+from hydra_jax.data.end_tokens import CONFIG_FILES
 from hydra_jax.data.files import expand
 from hydra_jax.storage import export_folder, mamba_config, mamba_ssm, tensors, torch_file
 from hydra_jax.storage.model_folder import StoredModel
@@ -54,6 +55,8 @@ def read(source: str, decay: Decay | None, tokenizer: Tokenizer | None) -> Store
     if tokenizer is not None:
         return stored.with_tokenizer(tokenizer)
     if path := find(TOKENIZER):
+        for name in CONFIG_FILES:  # From the Hub, they arrive beside it.
+            find(name)
         try:
             return stored.with_tokenizer(Tokenizer.load(path))
         except HydraError as error:
