@@ -9,7 +9,7 @@ import hydra_jax
 from hydra_jax.cli import main
 from hydra_jax.storage.model_path import locate
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture(scope="module")

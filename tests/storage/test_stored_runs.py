@@ -13,7 +13,7 @@ import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.storage.run_folder import FORMAT, read_record
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))

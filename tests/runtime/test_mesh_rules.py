@@ -206,7 +206,7 @@ def test_a_mesh_of_one_gpu_trains_like_no_mesh(micro_corpus, tmp_path):
     # At the other tests' rate, ten steps turn bfloat16's rounding into 5% of the loss, also on a CPU. Here it is 0.01%.
     alone = dataclasses.replace(alone, optimizer=hydra_jax.OptimizerConfig(learning_rate=0.003))
     meshed = dataclasses.replace(alone, out=tmp_path / "meshed", mesh=f"1x{jax.devices()[0].device_kind}")
-    command = [sys.executable, Path(__file__).parents[1] / "run.py", "train", *as_flags(alone)]
+    command = [sys.executable, Path(__file__).parents[2] / "run.py", "train", *as_flags(alone)]
     with subprocess.Popen(command) as other:  # Nearly all of the time is compilation, so the runs go side by side.
         summary = hydra_jax.train(meshed)
     assert other.returncode == 0

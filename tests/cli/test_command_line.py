@@ -13,7 +13,7 @@ from hydra_jax.cli import main
 from hydra_jax.cli.printing import print_fields
 from pallas_kernels import backends
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_generate_prints_the_continuation(finished_run, capsys):

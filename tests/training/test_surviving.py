@@ -34,7 +34,7 @@ from hydra_jax.storage.checkpoint_folder import Status
 from hydra_jax.training import ending, loop
 from hydra_jax.training.step import compile_step
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 # Runs the command line, and kills it at the given call of the given function.
 DOOMED = """
 import itertools, os, pkgutil, signal, sys

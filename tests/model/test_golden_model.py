@@ -14,7 +14,7 @@ from hydra_jax.model.language_model import outline
 from hydra_jax.storage import model_folder
 from hydra_jax.storage.mamba_ssm import to_state_dict
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.mark.parametrize(("name", "mixer_weights"), [("mamba3_siso", 8), ("mamba3_mimo", 11)])
