@@ -5,7 +5,6 @@ format version and the config) and, with the memory branch, `codes` (the frozen 
 with).
 """
 
-import contextlib
 import errno
 import json
 import logging
@@ -19,7 +18,7 @@ from orbax.checkpoint import v1 as ocp
 
 from hydra_jax import htm
 from hydra_jax.base.errors import HydraError
-from hydra_jax.base.paths import plain_path
+from hydra_jax.base.paths import PlainFolder, plain_path
 from hydra_jax.config import Config
 from hydra_jax.data import Position, Tokenizer, merge_positions
 from hydra_jax.data.position import made_with
@@ -31,7 +30,7 @@ from hydra_jax.runtime.hosts import Hosts, OtherHostError
 from hydra_jax.runtime.sharding import ONE_DEVICE, WHOLE, Placement
 from hydra_jax.storage import checkpoint_folder
 from hydra_jax.storage.checkpoint_folder import Status, path_of
-from hydra_jax.storage.run_folder import TOKENIZER, Record, cannot_write
+from hydra_jax.storage.run_folder import CHECKPOINTS, TOKENIZER, Record, cannot_write
 from pallas_kernels.backends import default_device
 
 TRAINING_ITEMS = ("optimizer", "pooler")
@@ -55,6 +54,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._is_open = True
+        self._plain = PlainFolder(folder / CHECKPOINTS, is_shared=True)
         self.has_failed = False
 
     def __enter__(self) -> Self:
@@ -68,6 +68,7 @@ class Saver:
         finally:
             self._is_open = False
             self._thread.shutdown(wait=False)
+            self._plain.close()
 
     def save(self, step: int, arrays: dict[str, Any], position: Position, status: Status) -> None:
         """Returns once the arrays are copied to the host. `position` is that of this host's rows."""
@@ -78,16 +79,14 @@ class Saver:
         partial = path_of(self._folder, step).with_name(name)
         try:
             partial.parent.mkdir(exist_ok=True)
-            with contextlib.ExitStack() as stack, self._context:
-                response = ocp.save_checkpointables_async(stack.enter_context(plain_path(partial)), items)
-                link = stack.pop_all()
+            with self._context:
+                response = ocp.save_checkpointables_async(self._plain.path() / name, items)
         except OSError as error:
             raise self._give_up(step, error) from error
 
         def finish() -> None:
             try:
-                with link:
-                    response.result()
+                response.result()
                 if not self._hosts.is_first:
                     return
                 checkpoint_folder.seal(partial, status)

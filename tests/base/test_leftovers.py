@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from hydra_jax.base import atomic, cache
+from hydra_jax.base.paths import PlainFolder, plain_path
 from hydra_jax.runtime import cache_transfer
 from hydra_jax.storage import export_folder
 
@@ -75,3 +76,15 @@ def test_transfers_clear_partial_files_that_are_older_than_any_transfer(tmp_path
     cache_transfer.pull(remote, {"tokenizers": str(local)})
     cache_transfer.push(remote, {"tokenizers/ab.json": str(local / "ab.json")}, [])
     assert names(local) == names(shared) == {"ab.json", f".{HEX[::-1]}", ".mine"}
+
+
+def test_every_host_and_start_saves_through_one_link_which_a_reader_leaves_alone(tmp_path):
+    (folder := tmp_path / "lr[1e-3]").mkdir()
+    (folder / "file").touch()
+    killed, later = (PlainFolder(folder, is_shared=True) for _ in range(2))
+    assert (link := killed.path()) == later.path() != folder
+    with plain_path(folder / "file") as read:
+        assert read.samefile(link / "file")
+    assert (read.exists(), names(link)) == (False, {"file"})
+    later.close()
+    assert (link.parent.exists(), names(folder)) == (False, {"file"})
