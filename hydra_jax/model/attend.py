@@ -8,9 +8,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from hydra_jax import config
-from hydra_jax.model.layers import precision
 from pallas_kernels import backends
 from pallas_kernels.backends import Backend, Choice, UnsupportedError
+from pallas_kernels.matmul.plain import precision
 from pallas_kernels.reshaping import reshape
 
 BLOCK = 256

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from hydra_jax.model.layers import precision
+from pallas_kernels.matmul.plain import precision
 
 BLOCK = 128
 

@@ -8,9 +8,9 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from hydra_jax.model.roles import Role, weight
-from pallas_kernels import matmul, rowwise
+from pallas_kernels import rowwise
 from pallas_kernels.backends import Backend
-from pallas_kernels.matmul.pipeline import precision as precision
+from pallas_kernels.matmul import gated_mlp, matmul
 
 
 class Linear(nnx.Module):
@@ -22,7 +22,7 @@ class Linear(nnx.Module):
         self.kernel = weight(values, Role.MATRIX)
 
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
-        return jnp.matmul(x, self.kernel[...].astype(x.dtype), precision=precision(x))
+        return matmul(x, self.kernel[...])
 
 
 class RMSNorm(nnx.Module):
@@ -53,4 +53,4 @@ class GatedMLP(nnx.Module):
     @jax.named_scope("mlp")
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
         up, down = (matrix.kernel[...].astype(x.dtype) for matrix in (self.up, self.down))
-        return matmul.gated_mlp(x, up, down, backend=self.backend)
+        return gated_mlp(x, up, down, backend=self.backend)

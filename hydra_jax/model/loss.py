@@ -13,16 +13,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from hydra_jax.htm import TargetTerms
-from hydra_jax.model.layers import precision
 from pallas_kernels.backends import Backend
-from pallas_kernels.matmul import head_odds
+from pallas_kernels.matmul import head_exp_logits, matmul
 
 type LossFn = Callable[[Any, Any, Any], Float[Array, " tokens"]]
 
 
 def logits(head: Float[Array, "vocab width"], features: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
     """The logits, in the dtype of the features."""
-    return jnp.einsum("...w,vw->...v", features, head, precision=precision(features))
+    return matmul(features, head, transposed=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -33,7 +32,7 @@ def cross_entropy(
     backend: Backend = "auto",
 ) -> Float[Array, " tokens"]:
     """Minus the log-probability of each target."""
-    return _cross_entropy_forward(head, features, targets, "xla")[0]  # With no gradient, XLA stores no odds.
+    return _cross_entropy_forward(head, features, targets, "xla")[0]  # With no gradient, XLA stores no exponentials.
 
 
 def mixed_cross_entropy(
@@ -107,22 +106,22 @@ def _total_backward(loss_fn: LossFn, gradients: Any, cotangent: Array) -> tuple[
 _total.defvjp(_total_forward, _total_backward)
 
 
-# The gradient of the logits is (odds - total * one_hot) * cotangent / total. The pass that sums the odds also stores
-# them, and each token's factor goes on the matmuls' small operands, which saves a pass over the logits.
+# The gradient of the logits is (exp_logits - total * one_hot) * cotangent / total. The pass that sums the exponentials
+# also stores them, and each token's factor goes on the matmuls' small operands, which saves a pass over the logits.
 def _cross_entropy_forward(
     head: Array, features: Array, targets: Array, backend: Backend
 ) -> tuple[Array, tuple[Array, ...]]:
-    odds, chosen, total = head_odds(features, head, targets, backend=backend)
-    miss = (jnp.exp(chosen) - total).astype(odds.dtype)
-    errors = odds.at[jnp.arange(len(targets)), targets].set(miss, unique_indices=True)
+    exp_logits, chosen, total = head_exp_logits(features, head, targets, backend=backend)
+    miss = (jnp.exp(chosen) - total).astype(exp_logits.dtype)
+    errors = exp_logits.at[jnp.arange(len(targets)), targets].set(miss, unique_indices=True)
     return jnp.log(total) - chosen, (head, features, errors, total)
 
 
 def _cross_entropy_backward(_: Backend, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, Array, None]:
     head, features, errors, total = saved
-    factor, matmul = (cotangent / total)[:, None], functools.partial(jnp.matmul, precision=precision(features))
-    d_head = matmul(errors.T, (factor * features).astype(errors.dtype))
-    d_features = factor * matmul(errors, head, preferred_element_type=jnp.float32)
+    factor = (cotangent / total)[:, None]
+    d_head = matmul(errors.T, factor * features)
+    d_features = factor * matmul(errors, head, dtype=jnp.float32)
     return d_head.astype(head.dtype), d_features.astype(features.dtype), None
 
 

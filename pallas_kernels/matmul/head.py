@@ -12,7 +12,8 @@ from pallas_kernels.backends import Backend
 from pallas_kernels.common import mosaic
 from pallas_kernels.common.in_place import from_refs, to_refs
 from pallas_kernels.common.mosaic import Ref, bf16, f32
-from pallas_kernels.matmul.pipeline import COLUMNS, PIECE, ROWS, Block, Shape, piece, precision
+from pallas_kernels.matmul.pipeline import COLUMNS, PIECE, ROWS, Block, Shape, piece
+from pallas_kernels.matmul.plain import matmul
 from pallas_kernels.rowwise import softmax_exp_logits
 
 MAX_SHIFT_ERROR = 40.0  # e^40, and a gradient divided by it, are well inside bfloat16's range.
@@ -41,7 +42,7 @@ def head_exp_logits(
         # Pallas cannot map a kernel that updates an array in place.
         exp_logits, shift, total = jax.custom_batching.sequential_vmap(_pallas)(features, head, target_logit)
     else:
-        logits = jnp.einsum("tw,vw->tv", features, head, precision=precision(features))
+        logits = matmul(features, head, transposed=True)
         exp_logits, shift, total = softmax_exp_logits(logits, backend=backend)
         target_logit = logits.at[jnp.arange(len(targets)), targets].get(mode="fill")
     return exp_logits, target_logit - shift, total

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 from pallas_kernels.backends import Backend
 from pallas_kernels.common import mosaic, patches
 from pallas_kernels.common.mosaic import Ref, bf16
-from pallas_kernels.matmul.pipeline import COLUMNS, PIECE, Block, Shape, piece, precision
+from pallas_kernels.matmul.pipeline import COLUMNS, PIECE, Block, Shape, piece
+from pallas_kernels.matmul.plain import matmul
 from pallas_kernels.rowwise import swiglu
 
 HALF = COLUMNS // 2
@@ -33,8 +34,7 @@ def gated_mlp(
 
 
 def _plain(x: Array, up: Array, down: Array, backend: Backend = "auto") -> Array:
-    gated = swiglu(jnp.matmul(x, up, precision=precision(x)), backend=backend)
-    return jnp.matmul(gated, down, precision=precision(x))
+    return matmul(swiglu(matmul(x, up), backend=backend), down)
 
 
 @jax.custom_vjp
@@ -44,13 +44,13 @@ def _pallas(x: Array, up: Array, down: Array) -> Array:
 
 def _forward(x: Array, up: Array, down: Array) -> tuple[Array, tuple[Array, ...]]:
     projected, gated = _up_and_gate(x, up)
-    return gated @ down, (x, up, down, projected, gated)
+    return matmul(gated, down), (x, up, down, projected, gated)
 
 
 def _backward(saved: tuple[Array, ...], d_y: Array) -> tuple[Array, Array, Array]:
     x, up, down, projected, gated = saved
     d_projected = _gate_gradient(d_y, down, projected)
-    return d_projected @ up.T, x.T @ d_projected, gated.T @ d_y
+    return matmul(d_projected, up.T), matmul(x.T, d_projected), matmul(gated.T, d_y)
 
 
 _pallas.defvjp(_forward, _backward)

@@ -195,11 +195,6 @@ class Block:
         return parts
 
 
-def precision(x: Array) -> lax.Precision | None:
-    """The matmul precision for `x`. Left alone, a GPU would round float32 operands to 10 bits."""
-    return lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-
-
 def piece(values: Array, index: int) -> Array:
     part: Array = values[:, index * PIECE : (index + 1) * PIECE]
     return part
