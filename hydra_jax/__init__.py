@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hydra_jax import moved as moved  # First, so that it sees every other import.
 from hydra_jax.base.errors import HydraError
 from hydra_jax.config import Backend, Config, ExportFormat, HtmConfig, ModelConfig, OptimizerConfig, Precision, preset
 from hydra_jax.config.model import Decay
