@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     handler = logging.StreamHandler()
     handler.setFormatter(_Warning())
     logging.basicConfig(handlers=[handler])
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that is not in UTF-8 lacks most characters.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Escapes what the terminal's encoding cannot print.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if name not in commands:
@@ -46,9 +46,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             commands[name](arguments)
         finally:
-            sys.stdout.flush()  # Now, while a closed pipe can still be caught.
+            sys.stdout.flush()  # Flushed here and not at exit, so that a closed pipe's error is caught below.
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail.
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         print(train.INTERRUPTED if name == "train" else "Interrupted.", file=sys.stderr)

@@ -13,13 +13,15 @@ from hydra_jax.cli.printing import print_fields
 from hydra_jax.data import inspection
 from hydra_jax.data.files import left_out_lines, summary
 
+_TASK_FLAGS = ("include_path", "limit", "num_fewshot")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Eval(ModelFlags):
     """Scores a model on some text (--data), or on tasks of lm-evaluation-harness (--tasks)."""
 
     data: str | None = None
-    """The text: `sample`, an hf:// path, or a local file, folder or glob. If it has val* files, only those count."""
+    """`sample`, an hf:// path, or a local file, folder or glob. If it has validation files, only those are scored."""
     text_column: str = "text"
     """The parquet column or JSON key that holds the text."""
     tasks: tuple[str, ...] = ()
@@ -46,7 +48,7 @@ def run(arguments: list[str]) -> None:
 
 
 def _score_text(flags: _Eval, source: str) -> dict[str, Any]:
-    for name in ("include_path", "limit", "num_fewshot"):
+    for name in _TASK_FLAGS:
         if getattr(flags, name) is not None:
             raise HydraError(f"--{name.replace('_', '-')} applies only to --tasks. Leave it out with --data.")
     config = data.DataConfig(data=source, text_column=flags.text_column)
@@ -61,11 +63,6 @@ def _score_text(flags: _Eval, source: str) -> dict[str, Any]:
 def _run_tasks(flags: _Eval) -> dict[str, Any]:
     from hydra_jax.inference.tasks import evaluate_tasks
 
-    return evaluate_tasks(
-        flags.load(decodes=True),
-        " ".join(flags.tasks).replace(",", " ").split(),
-        include_path=flags.include_path,
-        limit=flags.limit,
-        num_fewshot=flags.num_fewshot,
-        batch=flags.batch,
-    )
+    tasks = " ".join(flags.tasks).replace(",", " ").split()
+    options = {name: getattr(flags, name) for name in _TASK_FLAGS}
+    return evaluate_tasks(flags.load(decodes=True), tasks, batch=flags.batch, **options)

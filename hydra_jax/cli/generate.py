@@ -31,15 +31,7 @@ class _Generate(ModelFlags):
 
 def run(arguments: list[str]) -> None:
     flags = parse(_Generate, "generate", arguments)
-    pieces = flags.load(decodes=True).stream(
-        flags.prompt,
-        flags.max_tokens,
-        flags.temperature,
-        top_k=flags.top_k,
-        top_p=flags.top_p,
-        seed=flags.seed,
-        stop=flags.stop,
-    )
-    for piece in pieces:
+    settings = {name: value for name, value in vars(flags).items() if name not in ModelFlags.__annotations__}
+    for piece in flags.load(decodes=True).stream(**settings):
         print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)  # A file gets the exact text.
     print()

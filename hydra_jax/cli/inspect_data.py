@@ -27,12 +27,10 @@ class _InspectData:
 def run(arguments: list[str]) -> None:
     flags = parse(_InspectData, "inspect-data", arguments)
     found = data.inspect(data.DataConfig(data=flags.data, val_data=flags.val_data, text_column=flags.text_column))
-    if flags.json:
-        print_fields(dataclasses.asdict(found), as_json=True)
-        return
-    print_fields(_in_brief(found))
-    for line in left_out_lines(found.left_out):
-        print(line)
+    print_fields(dataclasses.asdict(found) if flags.json else _in_brief(found), as_json=flags.json)
+    if not flags.json:
+        for line in left_out_lines(found.left_out):
+            print(line)
 
 
 def _in_brief(found: data.Inspection) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class ModelFlags:
 
 
 def _integer(words: list[str]) -> int:
-    """Takes 1e9 too."""
+    """Parses an integer flag, which may be written like 1e9."""
     with contextlib.suppress(ValueError):
         return int(words[0])
     with contextlib.suppress(ValueError):
@@ -61,6 +61,7 @@ _INTEGER = tyro.constructors.PrimitiveConstructorSpec[int](
 
 
 def parse[T](flags: type[T], command: str, arguments: list[str], **options: Any) -> T:
+    """The command's flags. Several words after a flag that takes one mean that the shell split an unquoted value."""
     for name, first, second in zip(arguments, arguments[1:], arguments[2:], strict=False):
         if first.startswith("-") or second.startswith("-"):
             continue
@@ -73,13 +74,13 @@ def parse[T](flags: type[T], command: str, arguments: list[str], **options: Any)
     registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(lambda field: _INTEGER if field.type is int else None)
     style = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
-    complaint = io.StringIO()  # tyro quotes the arguments as they are, and adds colours if stdout is a terminal.
-    stdout = sys.stdout if {"-h", "--help"}.intersection(arguments) else complaint
+    errors = io.StringIO()  # Captured for escaping: tyro quotes arguments raw, and colours them for a terminal.
+    stdout = sys.stdout if {"-h", "--help"}.intersection(arguments) else errors
     try:
-        with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(complaint):
+        with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(errors):
             parsed: T = tyro.cli(
                 flags, prog=f"{PROGRAM} {command}", args=arguments, config=style, registry=registry, **options
             )
     finally:
-        sys.stderr.write(brief(complaint.getvalue()))
+        sys.stderr.write(brief(errors.getvalue()))
     return parsed

@@ -68,7 +68,7 @@ def _defaults(arguments: list[str]) -> Config:
 
 
 def _limit_exit() -> None:
-    """After a failure, Orbax and JAX can wait many minutes for other hosts. Those need only time to read the cause."""
+    """Forces an exit once the other hosts have had time to read the error. Orbax and JAX could wait for minutes."""
     import jax
 
     if jax.distributed.is_initialized():
@@ -78,7 +78,7 @@ def _limit_exit() -> None:
 
 
 def _exit_at_once(*_: object) -> None:
-    """Ctrl-C with nothing to save, or for the second time. An ordinary exit would wait for the threads that write."""
+    """Handles a second Ctrl-C, or one with nothing to save. An ordinary exit would wait for the writer threads."""
     show_cursor = "\x1b[?25h" if os.isatty(2) else ""
     try:
         os.write(2, f"{show_cursor}\n{INTERRUPTED}\n".encode())

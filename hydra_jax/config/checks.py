@@ -22,13 +22,13 @@ def check(config: object, prefix: str, name: str, holds: bool, expected: str) ->
 
 
 def check_choice(name: str, value: object, choices: Any) -> None:
-    """`choices` is a `Literal`."""
+    """Refuses a value that is not one of the `Literal` type `choices`."""
     if value not in get_args(choices):
         raise HydraError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
 
 
 def check_types(config: Any, prefix: str) -> None:
-    """Holds a frozen dataclass to its annotations. Paths, NumPy's numbers and counts like 1e9 become plain values."""
+    """Checks a frozen dataclass's field types. Paths, NumPy's numbers and counts like 1e9 become plain values."""
     for field in dataclasses.fields(config):
         name, value = flag(prefix + field.name), getattr(config, field.name)
         kind: Any

@@ -1,7 +1,4 @@
-"""The settings of the HTM branch. The defaults are those of the `base` preset.
-
-They live outside `htm/` so that the command line can parse them without importing JAX.
-"""
+"""The settings of the HTM branch. The defaults are those of the `base` preset."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -20,13 +17,13 @@ class RetinaConfig:
     side: int = 128
     """A fingerprint is a square of this many cells a side."""
     density: float = 0.02
-    """Share of the cells that are on."""
+    """Fraction of the cells that are on."""
     sample_bytes: int = 200_000_000
     """Most training text to learn from. With 0, the fingerprints are random."""
     snippet: int = 64
     """Tokens per snippet. Tokens are related if they occur in similar snippets."""
     dimensions: int = 256
-    """Size of the vector that sums up a snippet."""
+    """Size of the vector that represents a snippet."""
     updates: int = 256
     """Updates of the self-organising map that lays snippets out on the square."""
     batch: int = 4096
@@ -65,7 +62,7 @@ class PoolerConfig:
     decrement: float = 0.001
     """Permanence that it loses if its input was on at none. Keep the ratio to the increment near the input density."""
     boost: float = 0.0
-    """A column's overlap is scaled by exp(boost * (1 - duty / fair duty)). Boosting unsettles the codes."""
+    """A column's overlap is scaled by exp(boost * (1 - duty / fair duty)). Boosting makes the codes unstable."""
     adaptation: float = 1.0
     """Overlap by which an update raises the threshold of a column that won twice its fair share."""
 
@@ -98,7 +95,7 @@ class HtmConfig:
 
     @property
     def rule(self) -> "Rule":
-        """The temporal memory's rule: each document starts afresh."""
+        """The temporal memory's rule: its region is emptied at each document's start."""
         from pallas_kernels.temporal_memory import Rule
 
         return Rule.for_groups(self.pooler.groups, forget=True)

@@ -9,7 +9,7 @@ from hydra_jax.config.mesh import MAX_DEVICES
 if TYPE_CHECKING:
     from hydra_jax.config.settings import Config
 
-MAX_STEPS = 10**18  # The length of a range must fit 64 bits.
+MAX_STEPS = 10**18  # The steps are a Python range, whose length must fit 64 bits.
 # The device counts tokens and positions in 32 bits, and the embedding adds padding and the vocabulary to them.
 MAX_STEP_TOKENS, MAX_WINDOW = 2 * 10**9, 2**31 - 1
 MAX_SIMULATED = 4096  # XLA starts threads for each simulated device.
@@ -19,7 +19,7 @@ _MODEL |= {"expand": 2**16, "rank": 2**16}
 
 
 def check_limits(config: "Config") -> None:
-    """Settings that only cap something, such as `micro_batch` and `val_every`, work at any size."""
+    """Refuses a setting past its limit. Caps and intervals, such as `micro_batch` and `val_every`, need none."""
     if config.tokens_per_step > MAX_STEP_TOKENS:
         raise HydraError(
             f"--batch times --length must be at most {MAX_STEP_TOKENS:,} tokens, not {config.batch} x {config.length}"

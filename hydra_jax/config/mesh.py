@@ -1,4 +1,4 @@
-"""What `--mesh` asks for, and what is known of such devices without having one. It loads without JAX."""
+"""What `--mesh` asks for, and what is known of such devices without having one."""
 
 import re
 from typing import NamedTuple
@@ -10,7 +10,7 @@ MAX_DEFAULT_FSDP = 8  # The GPUs that NVLink usually joins.
 
 
 class Card(NamedTuple):
-    """From NVIDIA's data sheets."""
+    """A GPU model's specifications, from NVIDIA's data sheets."""
 
     capability: tuple[int, int]
     memory_gib: float
@@ -18,7 +18,7 @@ class Card(NamedTuple):
     """Dense bfloat16 FLOP/s."""
 
 
-# The first name found in a device's kind counts.
+# A device takes the first entry whose name is in its kind, so specific names come before general ones.
 CARDS = {
     "H200 NVL": Card((9, 0), 140, 835e12),
     "H200": Card((9, 0), 140, 989e12),

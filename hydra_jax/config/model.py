@@ -1,4 +1,4 @@
-"""The shape of the language model. It lives outside `model/` so that the command line can parse it without JAX."""
+"""The shape of the language model."""
 
 import dataclasses
 from typing import Literal
@@ -32,7 +32,7 @@ class ModelConfig:
     state_size: int = 128
     """Channels of the keys and queries, B and C."""
     rope_fraction: float = 0.5
-    """Share of those channels that rotate."""
+    """Fraction of those channels that rotate."""
     groups: int = 1
     """Sets of B and C. Each serves an equal share of the heads."""
     rank: int = 1

@@ -1,4 +1,4 @@
-"""The branch as a model uses it: tokens in, votes out, and a pooler that learns once a period."""
+"""The HTM as a model uses it: tokens in, votes out, and a pooler that learns once a period."""
 
 import functools
 from typing import NamedTuple
@@ -35,7 +35,7 @@ class Recall(NamedTuple):
     levels: UInt8[Array, "*tokens votes"]
     """0 for no vote, else 1 plus the context that matched before this token, in 32nds of a token."""
     anomaly: Float[Array, "*tokens"]
-    """The share of this token's columns that the memory did not predict."""
+    """The fraction of this token's columns that the memory did not predict."""
 
 
 def backends(config: HtmConfig, backend: Backend = "auto") -> dict[str, Choice]:
@@ -67,7 +67,7 @@ def state_shapes(config: HtmConfig, vocab_size: int) -> HtmState:
 
 @functools.partial(jax.jit, static_argnames="backend")
 def learn(state: HtmState, fingerprints: Sdrs, *, backend: Backend = "auto") -> HtmState:
-    """Ends a period. The pooler learns from each token that was seen once, so that common ones do not swamp it."""
+    """Ends a period. The pooler learns once from each distinct token seen, so common ones do not dominate."""
     return _freeze(state.pooler.learn(fingerprints, state.codes[..., None], state.counts > 0), fingerprints, backend)
 
 
@@ -122,11 +122,12 @@ def recall_from(
     return Recall(activity.successors, activity.levels, activity.anomaly), regions
 
 
+@functools.partial(jax.jit, static_argnames="config")
 def column_usage(config: HtmConfig, codes: Codes) -> Float[Array, ""]:
-    """How evenly the vocabulary spreads over the columns: their perplexity as a share of their number."""
+    """How evenly the vocabulary spreads over the columns: their perplexity as a fraction of their number."""
     columns = config.pooler.columns
-    shares = jax.vmap(lambda group: jnp.bincount(group.astype(jnp.int32), length=columns), 1)(codes) / len(codes)
-    return jnp.exp(jax.scipy.special.entr(shares).sum(1)).mean() / columns
+    usage = jax.vmap(lambda group: jnp.bincount(group.astype(jnp.int32), length=columns), 1)(codes) / len(codes)
+    return jnp.exp(jax.scipy.special.entr(usage).sum(1)).mean() / columns
 
 
 def _freeze(pooler: SpatialPooler, fingerprints: Sdrs, backend: Backend) -> HtmState:

@@ -34,17 +34,17 @@ def fold(
         idf = np.log((1 + len(snippets)) / np.maximum(np.bincount(snippets.ravel(), minlength=vocab_size + 1), 1))
         idf[vocab_size] = 0
         signs = 2 * rng.integers(2, size=(vocab_size + 1, config.dimensions), dtype=np.int8) - 1
-        table = jnp.asarray(signs * np.round(5 * idf).astype(np.int8)[:, None])  # idf is under 22, so this fits.
+        table = jnp.asarray(signs * np.round(5 * idf).astype(np.int8)[:, None])  # 5 * idf < 110 fits an int8.
 
         def batch(index: int) -> Array:
             rows = np.arange(index * config.batch, (index + 1) * config.batch)
-            vectors: Array = _summarise(table, snippets[rows % len(snippets)])
+            vectors: Array = _embed(table, snippets[rows % len(snippets)])
             return vectors
 
         grid = jnp.asarray(rng.standard_normal((config.cells, config.dimensions), np.float32))
         radii = np.geomspace(config.side / 4, 1, config.updates)
         for update in track(range(config.updates), "Retina: arranging topics"):
-            grid = _organise(grid, batch(update), _blur_matrix(config.side, radii[update])).block_until_ready()
+            grid = _update_map(grid, batch(update), _blur_matrix(config.side, radii[update])).block_until_ready()
         batches = range(-(-len(snippets) // config.batch))
         nearest = _jit(_nearest)
         found = [np.asarray(nearest(grid, batch(index))) for index in track(batches, "Retina: placing snippets")]
@@ -98,10 +98,10 @@ def _quantise(vectors: Array) -> Array:
 
 
 @_jit
-def _summarise(
+def _embed(
     table: Int8[Array, "vocab dimensions"], snippets: Int32[Array, "batch size"]
 ) -> Int8[Array, "batch dimensions"]:
-    """What sets each snippet apart from the others of its batch."""
+    """Each snippet's IDF-weighted random projection, centred on its batch and quantised."""
     sums = table[snippets].sum(1, dtype=jnp.int32).astype(jnp.float32)
     return _quantise(sums - sums.mean(0, keepdims=True))
 
@@ -113,8 +113,8 @@ def _nearest(
 
 
 @_jit
-def _organise(grid: Array, vectors: Array, neighbourhood: Array) -> Array:
-    """Pulls each cell toward the snippets that landed near it, each as strongly as a third of its past."""
+def _update_map(grid: Array, vectors: Array, neighbourhood: Array) -> Array:
+    """One update of the map: each cell's unit vector gains a third of each nearby snippet's, less with distance."""
     sums = jax.ops.segment_sum(vectors.astype(jnp.int32), _nearest(grid, vectors), len(grid))
     pull = _blur(sums.T.astype(jnp.float32), neighbourhood).T / (32 * grid.shape[1] ** 0.5)
     return jnp.add(_unit(grid), pull / 3)
@@ -129,11 +129,11 @@ def _fingerprints(
     uses = jnp.zeros((count, len(weights)), jnp.int32).at[row, places[:, None]].add(1, mode="drop")
     scores = _blur(uses.astype(jnp.float32) * weights[None], blur)
     token, cell = (lax.broadcasted_iota(jnp.uint32, scores.shape, axis) for axis in range(2))
-    noise = _scramble(_scramble(token + jnp.uint32(first) + _scramble(jnp.uint32(seed))) ^ cell) / 2.0**32
+    noise = _hash(_hash(token + jnp.uint32(first) + _hash(jnp.uint32(seed))) ^ cell) / 2.0**32
     return lax.top_k(jnp.where(scores > 0, scores * (1 + noise / 1024), -noise), bits)[1].astype(jnp.uint16)
 
 
-def _scramble(x: Array) -> Array:
+def _hash(x: Array) -> Array:
     """A 32-bit multiply-and-shift hash."""
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         x = (x ^ x >> 16) * jnp.uint32(multiplier)

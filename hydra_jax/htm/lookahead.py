@@ -1,4 +1,4 @@
-"""The branch in a training loop. It needs only tokens, so it runs enough steps ahead to fill a GPU."""
+"""The HTM in a training loop. It needs only tokens, so it recalls for several steps at once, to fill a GPU."""
 
 import functools
 import itertools
@@ -37,7 +37,7 @@ def with_recall[Batch: HasTokens](
 ) -> Iterator[tuple[Batch, Recall, HtmState]]:
     """Yields each batch, the recall for its inputs `tokens[:, :-1]`, and the state once it has been trained on.
 
-    `step` is the number of steps behind `state`. A run resumed from any yielded state goes on bit for bit, however far
+    `step` counts the steps that `state` has had. A run resumed from any yielded state goes on bit for bit, however far
     ahead either run looked. If the rows are sharded over a mesh, so is the recall, and the state is replicated.
     A `TokenBatch` says where its documents start. In any other batch they start at `bos`.
     """
@@ -49,7 +49,7 @@ def with_recall[Batch: HasTokens](
         tokens = [(b.tokens, b.starts if isinstance(b, TokenBatch) else b.tokens[:, :-1] == bos) for b in span]
         run, update, place = _programs(config, backend, sharding)
         state, fingerprints = place((state, fingerprints))
-        # A short span is filled up, so that there is one compiled shape.
+        # A short span of steps is padded with copies of its first batch, so that only one shape compiles.
         results = run(state.codes, state.counts, tokens + tokens[:1] * (ahead - len(span)))
         for batch, (recalled, counts) in zip(span, results, strict=False):
             step += 1
@@ -71,7 +71,7 @@ def _programs(
         inputs = tokens[..., :-1]
         recalled = recall(config, codes, lax.collapse(inputs, 0, 2), lax.collapse(starts, 0, 2), backend=backend)
         seen = jax.vmap(lambda tokens: jnp.bincount(tokens.ravel(), length=len(counts)))(inputs)
-        # The cap keeps a count from wrapping round, however long the period.
+        # The cap keeps a count from overflowing, however long the period.
         totals = jnp.minimum(counts[None] + jnp.cumsum(lax.psum(seen, axes) if axes else seen, axis=0), 2**30)
         parts = zip(*(jnp.split(array, len(span)) for array in recalled), strict=True)
         return [(Recall(*part), total) for part, total in zip(parts, totals, strict=True)]

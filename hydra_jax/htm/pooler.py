@@ -21,7 +21,7 @@ from pallas_kernels.inhibition import inhibit
 
 MAX_PERMANENCE, CONNECTED = 2**16 - 1, 2**15
 SCORE_UNIT = 256  # Boosts, thresholds and scores are in 256ths.
-SHARE_UNIT = 4096  # Duties and other shares are in 4096ths, which leaves room in an int32 for MAX_BATCH inputs.
+SHARE_UNIT = 4096  # Duty cycles and other fractions are in 4096ths, which leaves an int32 room for MAX_BATCH inputs.
 MAX_BATCH = 2**19 - 2**10
 MAX_THRESHOLD = 2**12 * SCORE_UNIT
 DUTY_UPDATES = 4  # A duty is a moving average over about this many updates.
@@ -40,11 +40,11 @@ class SpatialPooler:
     permanences: UInt16[Array, "columns inputs"]
     """0 for an input outside the column's pool."""
     duties: Int32[Array, " columns"]
-    """The share of recent inputs that the column won, in 4096ths."""
+    """The duty cycle: the fraction of recent inputs that the column won, in 4096ths."""
     boosts: Int32[Array, " columns"]
     """What a column's overlap is multiplied by, in 256ths."""
     thresholds: Int32[Array, " columns"]
-    """What is then taken from it, in 256ths."""
+    """What is subtracted from the boosted overlap, in 256ths."""
 
     @classmethod
     def create(cls, config: PoolerConfig, *, inputs: int, seed: int | Array = 0) -> Self:
@@ -54,7 +54,7 @@ class SpatialPooler:
         return cls(
             config,
             permanences=jnp.where(bits >> 31 == 1, jnp.maximum(bits.astype(jnp.uint16), 1), 0),
-            duties=jnp.full(columns, _fair_duty(config), jnp.int32),
+            duties=jnp.full(columns, _target_duty(config), jnp.int32),
             boosts=jnp.full(columns, SCORE_UNIT, jnp.int32),
             thresholds=jnp.zeros(columns, jnp.int32),
         )
@@ -105,23 +105,23 @@ class SpatialPooler:
         active = jnp.where(present[:, None], active.reshape(len(sdrs), config.groups * config.winners), -1)
 
         def count(sums: tuple[Array, Array], chunk: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
-            won, on = _dense_columns(chunk[0], columns), _dense_columns(chunk[1], inputs)
-            together = jnp.einsum("cn,in->ci", won, on, preferred_element_type=jnp.int32)
-            return (sums[0] + won.sum(1, dtype=jnp.int32), sums[1] + together), None
+            won, on = _dense(chunk[0], columns, transposed=True), _dense(chunk[1], inputs, transposed=True)
+            coactive = jnp.einsum("cn,in->ci", won, on, preferred_element_type=jnp.int32)
+            return (sums[0] + won.sum(1, dtype=jnp.int32), sums[1] + coactive), None
 
         zeros = jnp.zeros(columns, jnp.int32), jnp.zeros((columns, inputs), jnp.int32)
-        (wins, together), _ = lax.scan(count, zeros, (_chunks(active), _chunks(sdrs)))
+        (wins, coactive), _ = lax.scan(count, zeros, (_chunks(active), _chunks(sdrs)))
 
         increment, decrement = (round(rate * MAX_PERMANENCE) for rate in (config.increment, config.decrement))
-        change = _divide((increment + decrement) * _share(together, wins[:, None]), SHARE_UNIT) - decrement
+        change = _divide((increment + decrement) * _fraction(coactive, wins[:, None]), SHARE_UNIT) - decrement
         adapted = jnp.clip(self.permanences.astype(jnp.int32) + change, 1, MAX_PERMANENCE).astype(jnp.uint16)
         permanences = jnp.where((self.permanences > 0) & (wins[:, None] > 0), adapted, self.permanences)
 
-        fair, seen = _fair_duty(config), present.any()
-        rates = _share(wins, present.sum())
+        target, seen = _target_duty(config), present.any()
+        rates = _fraction(wins, present.sum())
         duties = jnp.where(seen, self.duties + _divide(rates - self.duties, DUTY_UPDATES), self.duties)
-        boosts = np.round(SCORE_UNIT * np.exp(config.boost * (1 - np.arange(SHARE_UNIT + 1) / fair))).astype(np.int32)
-        rise = _divide(round(config.adaptation * SCORE_UNIT) * (jnp.minimum(rates, 4 * fair) - fair), fair)
+        boosts = np.round(SCORE_UNIT * np.exp(config.boost * (1 - np.arange(SHARE_UNIT + 1) / target))).astype(np.int32)
+        rise = _divide(round(config.adaptation * SCORE_UNIT) * (jnp.minimum(rates, 4 * target) - target), target)
         thresholds = jnp.clip(self.thresholds + jnp.where(seen, rise, 0), -MAX_THRESHOLD, MAX_THRESHOLD)
         return type(self)(config, permanences, duties, jnp.asarray(boosts)[duties], thresholds)
 
@@ -153,7 +153,7 @@ class SpatialPooler:
             )
 
 
-def _fair_duty(config: PoolerConfig) -> int:
+def _target_duty(config: PoolerConfig) -> int:
     return max(1, round(SHARE_UNIT * config.winners / config.columns))
 
 
@@ -162,7 +162,7 @@ def _divide(numerator: Array, denominator: Array | int) -> Array:
     return (numerator + denominator // 2) // denominator
 
 
-def _share(part: Array, whole: Array) -> Array:
+def _fraction(part: Array, whole: Array) -> Array:
     return _divide(part * SHARE_UNIT, jnp.maximum(whole, 1))
 
 
@@ -172,12 +172,8 @@ def _chunks(sdrs: Sdrs) -> Int32[Array, "chunks chunk bits"]:
     return padded.reshape(len(padded) // size, size, sdrs.shape[1])
 
 
-def _dense(sdrs: Array, size: int) -> Array:
+def _dense(sdrs: Array, size: int, *, transposed: bool = False) -> Array:
+    """0s and 1s, [count, size] or its transpose: int8 matmuls are fast only along the last axis of both operands."""
     rows = jnp.arange(len(sdrs))[:, None]
-    return jnp.zeros((len(sdrs), size), jnp.int8).at[rows, sdrs].set(1, mode="drop", wrap_negative_indices=False)
-
-
-def _dense_columns(sdrs: Array, size: int) -> Array:
-    """The transpose of `_dense`, built directly: int8 matmuls are fast only along the last axis of both operands."""
-    columns = jnp.arange(len(sdrs))[:, None]
-    return jnp.zeros((size, len(sdrs)), jnp.int8).at[sdrs, columns].set(1, mode="drop", wrap_negative_indices=False)
+    shape, index = ((size, len(sdrs)), (sdrs, rows)) if transposed else ((len(sdrs), size), (rows, sdrs))
+    return jnp.zeros(shape, jnp.int8).at[index].set(1, mode="drop", wrap_negative_indices=False)

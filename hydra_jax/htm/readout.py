@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int32, Integer
 from hydra_jax.htm.branch import Recall
 from pallas_kernels.temporal_memory import LEVEL_UNIT, MAX_DEPTH
 
-NEVER = -1e30  # The log of no probability. It is finite so that gradients are.
+NEVER = -1e30  # Stands for log(0). With -inf, the gradients would be NaN.
 DEPTHS = MAX_DEPTH // LEVEL_UNIT
 HIDDEN_REACH = 4.0  # The most that the hidden state moves the gate's logit, so odd text cannot silence a long match.
 
@@ -63,7 +63,7 @@ class Mixture(NamedTuple):
 class Readout(nnx.Module):
     """The learned gate and vote weights. Every parameter is a vector, and all arithmetic is in float32.
 
-    It starts from values that suit ordinary text, because a short run sees too few long matches to learn to trust them.
+    The initial values suit ordinary text, because a short run sees too few long matches to learn their weights.
     """
 
     def __init__(self, width: int) -> None:
@@ -83,19 +83,19 @@ class Readout(nnx.Module):
         log_q = jax.nn.log_softmax(jnp.where(voted, _ramp(self.vote_slopes[...], depths), NEVER))
 
         longest = recall.levels == recall.levels.max(-1, keepdims=True)
-        favourite = jnp.where(longest, recall.successors, -1).max(-1, keepdims=True)
-        agreement = jnp.where(recall.successors == favourite, jnp.exp(log_q), 0).sum(-1)
+        top_vote = jnp.where(longest, recall.successors, -1).max(-1, keepdims=True)
+        agreement = jnp.where(recall.successors == top_vote, jnp.exp(log_q), 0).sum(-1)
         count = voted.sum(-1).astype(jnp.float32)
         bias, on_anomaly, on_count, on_agreement = self.gate_signals[...]
         weights = jnp.broadcast_to(self.gate_hidden[...], hidden.shape)
-        opinion = jnp.sum(hidden.astype(jnp.float32) * weights, axis=-1) * hidden.shape[-1] ** -0.5
+        hidden_logit = jnp.sum(hidden.astype(jnp.float32) * weights, axis=-1) * hidden.shape[-1] ** -0.5
         logit = (
             bias
             + _ramp(self.gate_slopes[...], depths.max(-1))
             + on_anomaly * recall.anomaly
             + on_count * jnp.log(jnp.maximum(count, 1))
             + on_agreement * agreement
-            + HIDDEN_REACH * jnp.tanh(opinion / HIDDEN_REACH)
+            + HIDDEN_REACH * jnp.tanh(hidden_logit / HIDDEN_REACH)
         )
         return Mixture(
             log_keep=jnp.where(count > 0, jax.nn.log_sigmoid(-logit), 0),

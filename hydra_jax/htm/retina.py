@@ -1,9 +1,9 @@
 """The retina: a sparse fingerprint for each token, in which related tokens share cells."""
 
 import dataclasses
+import functools
 import hashlib
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,11 +41,7 @@ class Retina:
             raise HydraError(f"a retina learns from a flat array of token ids, not {stream.dtype}{list(stream.shape)}")
         if stream.size and not 0 <= stream.min() <= stream.max() < vocab_size:
             raise HydraError(f"token ids run from {stream.min()} to {stream.max()}, outside 0 to {vocab_size - 1}")
-
-        def track(rounds: range, stage: str) -> Iterable[int]:
-            console = stderr_console()
-            return rich.progress.track(rounds, stage, console=console) if progress else rounds
-
+        track = functools.partial(rich.progress.track, console=stderr_console(quiet=not progress), disable=not progress)
         return cls(fold(stream.astype(np.int32, copy=False), vocab_size, bos, config, track), config)
 
     @property

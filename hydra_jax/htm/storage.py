@@ -20,7 +20,7 @@ type PathLike = str | os.PathLike[str]
 
 
 def write(path: PathLike, kind: str, settings: Mapping[str, Any], arrays: Mapping[str, ArrayLike]) -> None:
-    """A crash leaves the old file or the new one, never a part."""
+    """Writes atomically: a crash leaves the old file or the new one."""
     header = json.dumps({"format": FORMAT, "kind": kind, "settings": settings})
     with replacing(path) as file:
         np.savez(file, allow_pickle=False, header=header, **arrays)

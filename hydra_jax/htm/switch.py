@@ -1,7 +1,6 @@
 """The one place that asks whether a run has the HTM. Without it, its states, recalls and regions are all None."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -26,7 +25,7 @@ class Htm:
     backend: Backend
 
     def backends(self, *, training: bool) -> dict[str, Choice]:
-        """Once the pooler is frozen, only the temporal memory runs."""
+        """Each op's backend. Outside training the pooler is frozen, so only the temporal memory runs."""
         if training:
             return branch.backends(self.config, self.backend)
         return {"temporal memory": branch.recall_backend(self.config, self.backend)}
@@ -53,19 +52,18 @@ class Htm:
         self, batches: Iterable[TokenBatch], state: Any, fingerprints: Any, step: int
     ) -> Iterator[tuple[TokenBatch, Recall, HtmState, dict[str, Array]]]:
         """`lookahead.with_recall`, and the metrics of the pooler that made each recall."""
-        measure = functools.partial(_column_usage, self.config)
-        usage = measure(state.codes)
+        usage = branch.column_usage(self.config, state.codes)
         recalls = lookahead.with_recall(batches, self.config, state, fingerprints, step=step, backend=self.backend)
         for done, (batch, recalled, state) in enumerate(recalls, step + 1):
             yield batch, recalled, state, {"column_usage": usage}
             if done % self.config.period == 0:
-                usage = measure(state.codes)
+                usage = branch.column_usage(self.config, state.codes)
 
     def initial_regions(self, rows: int) -> Regions:
         return branch.empty_regions(self.config, rows)
 
     def recall(self, codes: Any, tokens: Array, starts: Array | None, regions: Regions | None) -> tuple[Recall, Any]:
-        """Given regions, it carries on from them and returns the next ones. Else each row starts with none."""
+        """Given regions, it carries on from them and returns the next ones. With None, each row starts empty."""
         if regions is None:
             return branch.recall(self.config, codes, tokens, starts, backend=self.backend), None
         return branch.recall_from(self.config, codes, regions, tokens, starts, backend=self.backend)
@@ -105,6 +103,3 @@ def htm_of(config: Config) -> Htm | NoHtm:
 
 def codes_of(state: HtmState | None) -> Codes | None:
     return state and state.codes
-
-
-_column_usage = jax.jit(branch.column_usage, static_argnums=0)

@@ -22,7 +22,7 @@ def continuations(
 
 
 class _Continuation:
-    """Text that ends with its document or before a stop string. It is the same however the ids are cut up.
+    """One row's text, up to its document's end or a stop string. How the ids are split does not change it.
 
     Attributes:
         ended: Whether later ids add nothing.
@@ -33,21 +33,21 @@ class _Continuation:
         self._tokenizer = tokenizer
         self._stop = stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
+        self._pending = ""
 
     def extend(self, ids: list[int], *, last: bool = False) -> str:
-        """The text that these ids settle. A part of a character, or what may begin a stop string, waits for more."""
+        """The new text that is final. An incomplete character, or a prefix of a stop string, waits for more ids."""
         if self.ended:
             return ""
         for end in (self._tokenizer.bos_id, self._tokenizer.eos_id):
             if end in ids:
                 ids, last = ids[: ids.index(end)], True
-        text = self._held + self._decoder.decode(self._tokenizer.decode_bytes(ids), final=last)
+        text = self._pending + self._decoder.decode(self._tokenizer.decode_bytes(ids), final=last)
         matches = [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]
         if matches or last:
             self.ended = True
             return text[: min(matches)[1]] if matches else text
-        begun = (size for stop in self._stop for size in range(len(stop)) if text.endswith(stop[:size]))
-        settled = len(text) - max(begun, default=0)
-        self._held = text[settled:]
-        return text[:settled]
+        prefixes = (size for stop in self._stop for size in range(len(stop)) if text.endswith(stop[:size]))
+        final = len(text) - max(prefixes, default=0)
+        self._pending = text[final:]
+        return text[:final]

@@ -27,7 +27,7 @@ class Evaluation:
 
 
 def perplexity(loss: float) -> float:
-    """exp(loss), held at the largest float."""
+    """exp(loss), clamped to the largest float."""
     return math.exp(min(loss, math.log(sys.float_info.max)))
 
 

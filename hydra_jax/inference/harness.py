@@ -64,19 +64,19 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:
         """Each context's continuation, up to its first stop string."""
-        alike = collections.defaultdict(list)
+        by_settings = collections.defaultdict(list)
         # Contexts of similar length share a batch, which is padded to the longest.
         for index, request in sorted(enumerate(requests), key=lambda item: -len(item[1].args[0])):
-            alike[json.dumps(request.args[1], sort_keys=True)].append(index)
+            by_settings[json.dumps(request.args[1], sort_keys=True)].append(index)
         batches, rows = [], min(self._batch, max(len(requests), SPARE_ROWS))
-        for indices in alike.values():
+        for indices in by_settings.values():
             options = _generation_options(requests[indices[0]].args[1])
             batches += [(indices[at : at + rows], options) for at in range(0, len(indices), rows)]
 
         texts: dict[int, str] = {}
         with _progress("Generating", len(requests)) as advance:
             for indices, options in batches:
-                # A short batch repeats its prompts, to keep the compiled shape. The harness has seeded `random`.
+                # A short batch repeats its prompts, to keep the compiled shape. The seed follows the harness's own.
                 prompts = [requests[indices[row % len(indices)]].args[0] for row in range(rows)]
                 new = self._model.generate(prompts, seed=random.randrange(2**31), **options)
                 for index, text in zip(indices, new, strict=False):
@@ -86,8 +86,8 @@ class HarnessModel(LM):  # type: ignore[misc]
         return [texts[index] for index in range(len(requests))]
 
     def _score(self, pairs: Sequence[tuple[str, str]]) -> Iterator[tuple[int, tuple[float, bool]]]:
-        """Each pair's index and answer, as it is finished. A pair with no tokens has none."""
-        edges = {context: self._edges(context) for context in {context for context, _ in pairs}}
+        """Each pair's index and answer, as it is finished. A pair with no tokens yields nothing."""
+        context_bytes = {context: self._context_bytes(context) for context in {context for context, _ in pairs}}
         totals, greedy, done = [0.0] * len(pairs), [True] * len(pairs), [0] * len(pairs)
         parts = scoring.score(self._model.module, self._tokenizer, map("".join, pairs), self._batch, self._model.length)
         size = sum(len(text.encode(errors="replace")) for pair in pairs for text in pair)
@@ -95,7 +95,7 @@ class HarnessModel(LM):  # type: ignore[misc]
             for index, tokens, losses, likeliest, last in parts:
                 sizes = self._tokenizer.token_bytes[tokens]
                 ends = done[index] + np.cumsum(sizes)
-                words_end, context_end = edges[pairs[index][0]]
+                words_end, context_end = context_bytes[pairs[index][0]]
                 counted = (ends > context_end) | (ends - sizes >= words_end)
                 totals[index] -= float(losses[counted].sum())
                 greedy[index] &= bool(likeliest[counted].all())
@@ -104,7 +104,7 @@ class HarnessModel(LM):  # type: ignore[misc]
                 if last:
                     yield index, (totals[index], greedy[index])
 
-    def _edges(self, context: str) -> tuple[int, int]:
+    def _context_bytes(self, context: str) -> tuple[int, int]:
         """The bytes of a context without and with its trailing whitespace, as the tokenizer spells them."""
         whole, space = (
             int(self._tokenizer.token_bytes[self._tokenizer.encode_documents([text])].sum())
@@ -123,7 +123,7 @@ def _generation_options(asked: dict[str, Any]) -> dict[str, Any]:
     }
     del rest["do_sample"]
     for name in ("top_k", "top_p"):
-        if (value := rest.pop(name, None)) is not None and value > 0:  # Other libraries turn them off with 0 or -1.
+        if (value := rest.pop(name, None)) is not None and value > 0:  # Tasks turn these off with 0 or -1.
             options[name] = value
     if rest:
         log.warning("These generation settings of a task are not supported, and have no effect: %s.", ", ".join(rest))

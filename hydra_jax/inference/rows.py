@@ -1,4 +1,4 @@
-"""Laying documents along the rows of successive batches, so that a document never leaves its row."""
+"""Packs documents into the rows of successive batches. A document stays in one row, which carries its state."""
 
 import heapq
 import math
@@ -36,43 +36,43 @@ class Batch(NamedTuple):
     """Whether each span ends its document."""
 
 
-type _Run = tuple[int, NDArray[np.int32], bool]
+type _Piece = tuple[int, NDArray[np.int32], bool]
 """A document's number, some of its ids, and whether they are its last."""
 
 
 class Backlog:
-    """Hands out numbered documents, the longest within reach first, so that short ones are left to fill the rows."""
+    """A queue of numbered documents. The longest one read so far comes first, leaving short ones to fill the rows."""
 
     def __init__(self, documents: Iterable[str], rows: int) -> None:
         self._unread = ((index, text) for index, text in enumerate(documents) if text)
         self._rows = rows
-        self._held: list[tuple[int, int, str]] = []
+        self._heap: list[tuple[int, int, str]] = []
         self._chars = 0
         self._read_all = False
         self._read_ahead()
 
     def __bool__(self) -> bool:
-        return bool(self._held)
+        return bool(self._heap)
 
     def pop(self) -> tuple[int, str]:
-        _, index, text = heapq.heappop(self._held)
+        _, index, text = heapq.heappop(self._heap)
         self._chars -= len(text)
         self._read_ahead()
         return index, text
 
     def useful_rows(self, length: int) -> int:
-        """All the rows, unless the others would stay empty: for lack of documents, or beside a long one."""
-        rows = min(self._rows, max(len(self._held), SPARE_ROWS))
-        longest = len(self._held[0][2]) if self._held and self._read_all else 0
+        """How many rows to use: fewer if some would stay empty, for lack of documents or beside a long one."""
+        rows = min(self._rows, max(len(self._heap), SPARE_ROWS))
+        longest = len(self._heap[0][2]) if self._heap and self._read_all else 0
         return min(rows, math.ceil(self._chars / longest)) if longest > LONG_ROWS * length else rows
 
     def _read_ahead(self) -> None:
-        while len(self._held) < self._rows or self._chars + DOCUMENT_CHARS * len(self._held) < LOOKAHEAD_CHARS:
+        while len(self._heap) < self._rows or self._chars + DOCUMENT_CHARS * len(self._heap) < LOOKAHEAD_CHARS:
             if (following := next(self._unread, None)) is None:
                 self._read_all = True
                 return
             index, text = following
-            heapq.heappush(self._held, (-len(text), index, text))
+            heapq.heappush(self._heap, (-len(text), index, text))
             self._chars += len(text)
 
 
@@ -80,8 +80,8 @@ def lay_out(backlog: Backlog, tokenizer: Tokenizer, rows: int, length: int, *, u
     """Batches in which each token of a document is a target once. No document starts after `until` tokens a row."""
     elapsed = 0
 
-    def pieces() -> Iterator[_Run]:
-        """One row's documents, in runs of ids that begin with the id before their first target."""
+    def pieces() -> Iterator[_Piece]:
+        """One row's documents, in pieces that each begin with the id before their first target."""
         while backlog and elapsed < until:
             index, text = backlog.pop()
             ids = np.array([tokenizer.bos_id], np.int32)
@@ -92,12 +92,12 @@ def lay_out(backlog: Backlog, tokenizer: Tokenizer, rows: int, length: int, *, u
                     following[0], ids = ids[-1], following
             yield index, ids, True
 
-    lanes = [_cut_rows(pieces(), length) for _ in range(rows)]
+    row_streams = [_cut_rows(pieces(), length) for _ in range(rows)]
     while True:
         inputs, targets = np.full((2, rows, length), tokenizer.bos_id, np.int32)
         spans, last = [], []
-        for row, lane in enumerate(lanes):
-            for columns, (index, ids, ends) in next(lane, ()):
+        for row, stream in enumerate(row_streams):
+            for columns, (index, ids, ends) in next(stream, ()):
                 inputs[row, columns], targets[row, columns] = ids[:-1], ids[1:]
                 spans.append(Span(index, row, columns))
                 last.append(ends)
@@ -107,7 +107,7 @@ def lay_out(backlog: Backlog, tokenizer: Tokenizer, rows: int, length: int, *, u
         elapsed += length
 
 
-def _cut_rows(pieces: Iterable[_Run], length: int) -> Iterator[list[tuple[slice, _Run]]]:
+def _cut_rows(pieces: Iterable[_Piece], length: int) -> Iterator[list[tuple[slice, _Piece]]]:
     """What each successive row holds. Only the last can be short."""
     parts, filled = [], 0
     for index, ids, last in pieces:

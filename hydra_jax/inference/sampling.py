@@ -53,7 +53,7 @@ class Sampler(NamedTuple):
         logits = jnp.where(jnp.arange(logits.shape[1])[None] < self.vocab, logits, -jnp.inf)
         logits = (logits - logits.max(axis=1, keepdims=True)) / jnp.maximum(self.temperature, 1 / TEMPERATURE_LIMIT)
         if self.cutoffs is not None:
-            logits = jnp.where(logits >= _least_kept(logits, *self.cutoffs), logits, -jnp.inf)
+            logits = jnp.where(logits >= _cutoff_logit(logits, *self.cutoffs), logits, -jnp.inf)
         rows = jnp.arange(len(logits)) if self.rows is None else jnp.asarray(self.rows)
         noise = gumbel_rows(
             jax.random.fold_in(jax.random.key(self.seed, impl="threefry2x32"), index), rows, logits.shape[1]
@@ -74,7 +74,7 @@ def gumbel_rows(key: Array, rows: Int[Array, " rows"], width: int) -> Float[Arra
     return -jnp.log(-jnp.log(jnp.maximum(uniform, np.finfo(np.float32).tiny)))
 
 
-def _least_kept(logits: Float[Array, "rows vocab"], top_k: int, top_p: float) -> Float[Array, "rows 1"]:
+def _cutoff_logit(logits: Float[Array, "rows vocab"], top_k: int, top_p: float) -> Float[Array, "rows 1"]:
     """The lowest logit of the fewest tokens that hold `top_p` of the probability of the `top_k` likeliest."""
     ranked = jnp.sort(logits, axis=1, stable=False)[:, ::-1]
     in_top = jnp.arange(logits.shape[1])[None] < top_k

@@ -1,15 +1,15 @@
 """Running lm-evaluation-harness's tasks in one call."""
 
-import contextlib
 import difflib
 import logging
 import math
 import numbers
 import os
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from hydra_jax.inference.trained_model import TrainedModel
 
 log = logging.getLogger(__name__)
 
-RESAMPLES = 10_000  # For a standard error with no formula. The harness's 100,000 are slow in one process.
+RESAMPLES = 10_000  # For bootstrapped standard errors. The harness's 100,000 are slow in one process.
 
 type Metrics = dict[str, int | float | None]
 
@@ -44,20 +44,21 @@ def evaluate_tasks(
         num_fewshot: Solved examples before each question, in place of the task's own number.
         batch: Rows at a time.
     """
-    import lm_eval  # Not at the top, since `harness` must come first to say how to install it.
+    import lm_eval  # Imported after `harness`, whose error says how to install a missing lm_eval.
 
     if isinstance(tasks, str) or not tasks:
         raise HydraError(f"tasks must be a list of one or more names, not {tasks!r}.")
     for name, value, least in (("limit", limit, 1), ("num_fewshot", num_fewshot, 0)):
         if value is not None and (not isinstance(value, numbers.Integral) or value < least):
             raise HydraError(f"{name} must be an integer, {least} or more, not {value!r}.")
-    subject = harness.HarnessModel(model, batch)
-    manager = _find(tasks, include_path)
-    manager.load = _surviving_overflow(manager.load)
+    wrapped = harness.HarnessModel(model, batch)
+    manager = _task_manager(tasks, include_path)
+    manager.load = _overflowing_to_infinity(manager.load)
     try:
-        with _without_forking(), np.errstate(over="ignore", invalid="ignore"):
+        # The harness would bootstrap in forked processes, which can deadlock beside JAX's threads.
+        with mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"), np.errstate(over="ignore", invalid="ignore"):
             report = lm_eval.simple_evaluate(
-                subject,
+                wrapped,
                 tasks=list(tasks),
                 task_manager=manager,
                 limit=limit,
@@ -66,19 +67,14 @@ def evaluate_tasks(
                 log_samples=False,
             )
     except Exception as error:
-        # The harness raises errors of any type for a task's mistakes. Only those from within our model are not that.
+        # A bad task can raise any type of error, so only an error from inside `harness` is treated as our own.
         if any(frame.f_globals is vars(harness) for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise
         raise HydraError(
             f"The harness cannot run {', '.join(tasks)}. Check the task's definition, and that its data is in reach. "
             f"{type(error).__name__}: {error}"
         ) from error
-    for name, fields in report["results"].items():
-        if endless := [key.removesuffix(",none") for key, value in fields.items() if value == math.inf]:
-            log.warning(
-                "These metrics of %s are too large for a float, and have no value: %s.", name, ", ".join(endless)
-            )
-    return {name: _metrics(fields, report["n-shot"].get(name)) for name, fields in report["results"].items()}
+    return {name: _metrics(name, fields, report["n-shot"].get(name)) for name, fields in report["results"].items()}
 
 
 class _Aggregation:
@@ -106,7 +102,7 @@ class _Aggregation:
         return hash(self._function)
 
 
-def _surviving_overflow(load: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _overflowing_to_infinity(load: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A task manager's `load`, whose tasks use `_Aggregation`."""
 
     def guarded(names: Any) -> Any:
@@ -118,18 +114,7 @@ def _surviving_overflow(load: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return guarded
 
 
-@contextlib.contextmanager
-def _without_forking() -> Iterator[None]:
-    """The harness would resample in forked processes, which can deadlock beside JAX's threads."""
-    name = "DISABLE_MULTIPROC"
-    with contextlib.ExitStack() as undo:
-        if name not in os.environ:
-            os.environ[name] = "1"
-            undo.callback(os.environ.pop, name)
-        yield
-
-
-def _find(tasks: Sequence[str], include_path: str | Path | None) -> Any:
+def _task_manager(tasks: Sequence[str], include_path: str | Path | None) -> Any:
     """A task manager that knows all the names."""
     from lm_eval.tasks import TaskManager
 
@@ -150,8 +135,10 @@ def _find(tasks: Sequence[str], include_path: str | Path | None) -> Any:
     return manager
 
 
-def _metrics(fields: dict[str, Any], shots: int | None) -> Metrics:
-    """The harness names a metric `acc,filter`, and writes "N/A" for one that it cannot compute."""
+def _metrics(task: str, fields: dict[str, Any], shots: int | None) -> Metrics:
+    """One task's results. The harness names a metric `acc,filter`, and writes "N/A" for one it cannot compute."""
+    if infinite := [key.removesuffix(",none") for key, value in fields.items() if value == math.inf]:
+        log.warning("These metrics of %s are too large for a float, and have no value: %s.", task, ", ".join(infinite))
     metrics: Metrics = {
         key.removesuffix(",none"): float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
         for key, value in fields.items()

@@ -47,5 +47,5 @@ class Display:
 
 
 def _duration(seconds: float) -> str:
-    """A `timedelta` overflows on the largest budgets."""
+    """The time as H:MM:SS, or in years, since the largest budgets overflow a `timedelta`."""
     return str(datetime.timedelta(seconds=round(seconds))) if seconds < YEAR else f"{seconds / YEAR:,.1f} years"

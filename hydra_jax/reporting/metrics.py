@@ -1,4 +1,4 @@
-"""The summary that follows from a run's metrics."""
+"""A run's summary, computed from its metrics.jsonl."""
 
 import dataclasses
 import io
@@ -30,7 +30,7 @@ def _columns(path: Path) -> Iterator[Columns]:
 
 
 def _parse(texts: list[bytes]) -> Iterator[Columns]:
-    """Arrow is faster than `json`, but refuses a whole block for one garbled line, which halving finds."""
+    """Parses with Arrow, for speed. It refuses a whole block for one garbled line, so bisection isolates that line."""
     options = pyarrow.json.ParseOptions(explicit_schema=_SCHEMA, unexpected_field_behavior="ignore")
     try:
         table = pyarrow.json.read_json(
@@ -68,12 +68,12 @@ class Summary:
 
 
 def figures(path: Path, on_block: Callable[[Columns], object] = lambda _: None) -> dict[str, Any]:
-    """The summary's measured fields. Each line counts by its duration: a median would hide rare, long steps.
+    """The summary's measured fields. Lines are weighted by duration, since a median would hide rare, long steps.
 
     `on_block` lets the plot share this one reading of the file.
     """
     last, peak, tokens = dict.fromkeys(_LASTS, math.nan), 0.0, 0.0
-    every, warm = np.zeros((2, 1 + len(_MEANS)))  # The seconds, and each of the means times its seconds.
+    every, warm = np.zeros((2, 1 + len(_MEANS)))  # Total seconds, then each mean's time-weighted sum.
     for block in _columns(path):
         on_block(block)
         last |= {key: float(finite[-1]) for key in _LASTS if (finite := block[key][np.isfinite(block[key])]).size}

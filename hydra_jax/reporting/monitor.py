@@ -1,4 +1,4 @@
-"""Watches the steps go by without making the device wait."""
+"""Times, checks and logs training steps without making the device wait."""
 
 import math
 import time
@@ -18,7 +18,7 @@ from hydra_jax.storage.run_folder import Record
 from pallas_kernels.backends import default_device
 
 TIMING_ERROR = 0.01
-"""The most by which a line may understate the time of its steps, as a share of it."""
+"""The most by which a line may understate the time of its steps, as a fraction of that time."""
 
 
 class Launched(NamedTuple):
@@ -33,7 +33,7 @@ class Launched(NamedTuple):
 
 
 class DivergedError(HydraError):
-    """The weights fail, so they are not worth saving."""
+    """Training has diverged. The run stops without saving these weights."""
 
 
 def diverged(step: int, sign: str, last_update: int) -> DivergedError:
@@ -47,10 +47,10 @@ def validation_line(step: int, result: Evaluation) -> Line:
     return {"step": step, "val_bpb": result.bpb, "val_loss": result.loss, "val_ppl": result.ppl}
 
 
-def _watch(result: jax.Array) -> tuple[float, float]:
+def _end_time_bounds(result: jax.Array) -> tuple[float, float]:
     """When the device was last seen working on `result`, if ever, and when it was first seen to have finished.
 
-    A thread that only waited could not tell how late it woke, as when another holds Python's lock.
+    It polls, because a blocked thread cannot tell how late it woke, as when another holds the GIL.
     """
     running = -math.inf
     now = began = time.perf_counter()
@@ -71,7 +71,7 @@ class Monitor:
         self._config, self._last_step = record.config, record.steps
         self._file, self._display = file, display
         self._device = default_device()
-        # Simulated devices share their host's cores.
+        # Simulated devices share their host's cores, so a CPU's peak counts once per host.
         peak = hardware.peak_flops(self._device) * (jax.process_count() if self._device.platform == "cpu" else devices)
         self._peak_tokens_per_s = peak / flops_per_token(self._config.model, self._config.length)
         self._began: float | None = began
@@ -88,7 +88,7 @@ class Monitor:
 
     def add(self, launched: Launched) -> None:
         # A thread notes when the step ends, since this one may then be busy launching the next.
-        ended = self._watcher.submit(_watch, launched.metrics["loss"])
+        ended = self._watcher.submit(_end_time_bounds, launched.metrics["loss"])
         self._read(next_launch=self._before_launch)
         self._running, self._before_launch = (launched, ended), time.perf_counter()
 
@@ -102,14 +102,14 @@ class Monitor:
         self._display.validation(line)
 
     def _read(self, next_launch: float) -> None:
-        """Takes in the step in flight. The one after it was launched no sooner than `next_launch`."""
+        """Waits for the step in flight, and records it. The one after it was launched no sooner than `next_launch`."""
         if self._running is None:
             return
         ((step, metrics, rate, waited, waited_until), ended), self._running = self._running, None
         running, now = ended.result()
         values = {name: float(value) for name, value in jax.device_get(metrics).items()}
         loss, grad_norm = values["loss"], values["grad_norm"]
-        skips = not math.isfinite(loss + grad_norm)  # As the step itself decided.
+        skips = not math.isfinite(loss + grad_norm)  # The condition on which the step skips its update.
         self.status = Status(self.status.skipped + skips, self.status.skipped_in_a_row + 1 if skips else 0)
         if skips:
             self._display.note(f"step {step}: skipped, since the loss is {loss} and the gradient norm {grad_norm}")

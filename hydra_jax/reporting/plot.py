@@ -16,7 +16,7 @@ class Curves:
 
     def __init__(self, steps: int) -> None:
         self._steps = steps
-        self._sums = np.zeros((2, 3, MOST_POINTS))  # For each curve and point: the lines, their steps and their values.
+        self._sums = np.zeros((2, 3, MOST_POINTS))  # Per curve and point: the count, and sums of steps and of losses.
 
     def add(self, block: Columns) -> None:
         for sums, key in zip(self._sums, ("loss", "val_loss"), strict=True):

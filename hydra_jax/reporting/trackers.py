@@ -26,9 +26,8 @@ def check(tensorboard: bool, wandb: str | None) -> None:
     """Refuses a tracker whose library is missing."""
     if wandb == "":
         raise HydraError("--wandb needs the name of a project.")
-    wanted = {"tensorboard": "tensorboardX"} if tensorboard else {}
-    wanted |= {} if wandb is None else {"wandb": "wandb"}
-    # W&B leaves folders named wandb about, which Python would take for a package with no origin.
+    wanted = ({"tensorboard": "tensorboardX"} if tensorboard else {}) | ({"wandb": "wandb"} if wandb else {})
+    # Python takes W&B's log folders, named wandb, for a namespace package. Only a real package has an origin.
     missing = [extra for extra, name in wanted.items() if not getattr(importlib.util.find_spec(name), "origin", None)]
     if missing:
         flags = " and ".join(f"--{extra}" for extra in missing)
@@ -37,42 +36,39 @@ def check(tensorboard: bool, wandb: str | None) -> None:
         )
 
 
-class Trackers:
+class Trackers(contextlib.ExitStack):
     """The trackers of the run in `folder`, which has taken `done` steps. One that fails warns, and is dropped."""
 
     def __init__(
         self, folder: Path, settings: dict[str, Any], *, tensorboard: bool, wandb: str | None, done: int
     ) -> None:
+        super().__init__()
         self._wanted: dict[str, contextlib.AbstractContextManager[_Write]] = {}
         if tensorboard:
             self._wanted["TensorBoard"] = _tensorboard(folder, settings, done)
         if wandb is not None:
             self._wanted["W&B"] = _wandb(folder, settings, done, wandb)
         self._writers: dict[str, _Write] = {}
-        self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         for name, tracker in self._wanted.items():
-            with self._guarded(name):
+            with self._dropping_on_error(name):
                 self._writers[name] = tracker.__enter__()
-                self._stack.push(functools.partial(self._close, name))
+                self.push(functools.partial(self._close, name))
         return self
 
-    def __exit__(self, *exception: Any) -> None:
-        self._stack.__exit__(*exception)
-
     def log(self, line: dict[str, Any]) -> None:
-        """Takes one line of metrics.jsonl."""
+        """Sends one line of metrics.jsonl to each tracker."""
         for name, write in list(self._writers.items()):
-            with self._guarded(name):
+            with self._dropping_on_error(name):
                 write(line)
 
     def _close(self, name: str, *exception: Any) -> None:
-        with self._guarded(name):
+        with self._dropping_on_error(name):
             self._wanted[name].__exit__(*exception)
 
     @contextlib.contextmanager
-    def _guarded(self, name: str) -> Iterator[None]:
+    def _dropping_on_error(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -127,7 +123,7 @@ def _wandb(folder: Path, settings: dict[str, Any], done: int, project: str) -> I
     status = 1
     try:
         run.config.update(settings, allow_val_change=True)  # type: ignore[no-untyped-call]
-        # W&B's own step can neither go back nor take a second line, so ours is the axis.
+        # Charts use our step, since W&B's own can neither go back on a resume nor take a validation's second line.
         run.define_metric("*", step_metric="step")
         yield lambda line: run.log(dict(line))
         status = 0
