@@ -3,7 +3,7 @@ FROM python:3.12-slim-bookworm
 
 RUN apt-get update && apt-get install --yes --no-install-recommends tini && rm -rf /var/lib/apt/lists/*
 
-# The release on which the kernels have run on an H200. A compile cache serves only the release that made it.
+# The JAX release on which the kernels have run on an H200. A compile cache serves only the release that made it.
 ARG JAX=0.11.2
 ARG EXTRAS="cuda tensorboard wandb"
 
@@ -16,7 +16,7 @@ print(*sum(map(project["optional-dependencies"].get, sys.argv[1:]), project["dep
     && pip install --no-cache-dir --only-binary :all: "jax==$JAX" --requirement requirements.txt
 
 # The kernels' paths enter the compile cache's keys, and here they are the same on every machine.
-# A checkout without its link hydra_jax/data installs without complaint, so the command is tried.
+# A checkout without its link hydra_jax/data installs without complaint, so --help checks the install.
 COPY . .
 RUN pip install --no-cache-dir --no-deps . && hydra-jax --help > /dev/null
 
