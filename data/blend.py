@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from hydra_jax.base.errors import DataError
+from hydra_jax.base.paths import expand
 
-from .files import expand
 from .wording import short
 
 _HERE = Path(__file__).parent

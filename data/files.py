@@ -12,6 +12,7 @@ from threading import Event, Lock
 from typing import BinaryIO
 
 from hydra_jax.base.errors import DataError
+from hydra_jax.base.paths import expand
 
 from .legacy import role as legacy_role
 from .names import COMPRESSED, NOTES, PROJECT_FILES, format_of, role
@@ -65,12 +66,6 @@ class Listing:
     validation: list[DataFile] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # path -> why
     carve: bool = False  # whether validation text must come out of the training files
-
-
-def expand(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise DataError(f"Expected the path of a file or a folder, not a {type(path).__name__}.")
-    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
 
 
 def list_local(spec: str, sort: Callable[..., Listing] | None = None) -> Listing:

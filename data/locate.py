@@ -1,15 +1,22 @@
 """From the sources' names to the files to train and to validate on, wherever they are."""
 
-from collections.abc import Hashable
+import re
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from hydra_jax.base.errors import DataError
 
 from .blend import Blend, Entry, read_blend
 from .config import DataConfig
-from .files import DataFile, Listing, list_local, refuse_pointer, sort_out
+from .files import DataFile, Listing, list_local, refuse_pointer, single, sort_out
+from .names import format_of
+from .text import repair
+
+_HUB_PATH = re.compile(r"hf://(?:datasets/)?+([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*?))?/*")
 
 
 class Choice(NamedTuple):
@@ -26,9 +33,7 @@ def locate(
     listings, sort = [], partial(sort_out, scoring=scoring, legacy=legacy)
     for entry in blend.entries:
         if entry.path.startswith("hf://"):
-            from .hub import Hub
-
-            listing = Hub(outage_seconds).list_dataset(entry.path, revisions, sort)
+            listing = _list_hub(entry.path, outage_seconds, revisions, sort)
         elif "://" in entry.path:
             raise DataError(f"Cannot read {entry.path}. Download it, or give hf://datasets/OWNER/NAME for the Hub.")
         else:
@@ -97,3 +102,38 @@ def _refuse_pointers(files: list[DataFile]) -> None:
     for file in files:
         if not file.remote:
             refuse_pointer(file)
+
+
+def _list_hub(spec: str, outage_seconds: float, revisions: dict[str, str], sort: Callable[..., Listing]) -> Listing:
+    """Resolves hf://datasets/OWNER/NAME[@REVISION][/PATH]. The commit is read from `revisions`, or put there."""
+    from hydra_jax.base.hub import Hub, is_repository
+
+    if not (match := _HUB_PATH.fullmatch(spec)) or not is_repository(match[1]) or repair(spec) != spec:
+        raise DataError(f"{spec} is not a dataset's path. Write hf://datasets/OWNER/NAME[@REVISION][/PATH].")
+    hub, repo, revision, path = Hub(outage_seconds), match[1], unquote(match[2] or "main"), match[3] or ""
+    if (pin := f"{repo}@{revision}") not in revisions:
+        revisions[pin] = hub.dataset_info(repo, revision, spec, lambda info: str(info["sha"]))
+
+    parts = path.split("/") if path else []
+    fixed = next((i for i, part in enumerate(parts) if "*" in part or "?" in part), len(parts))
+    one_file = fixed == len(parts) and format_of(path) is not None
+    folder, pattern = "/".join(parts[: fixed - one_file]), parts[fixed - one_file :]
+    files = []
+    for found, size in hub.tree(repo, revisions[pin], folder, spec, recursive=not one_file):
+        name = found.removeprefix(folder).lstrip("/")
+        if found == path if one_file else _matches(name.split("/"), pattern):
+            # Parquet asks for exactly the bytes it needs, so reading ahead would only fetch other columns.
+            opener = partial(hub.open, repo, revisions[pin], found, size, buffered=format_of(found) != "parquet")
+            files.append(DataFile(f"hf://datasets/{repo}/{found}", name, size, opener))
+    if not files:
+        raise DataError(f"No file in the dataset {repo} matches '{path}'. Check the path.")
+    return single(files[0]) if one_file else sort(spec, files, pattern=bool(pattern))
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    """Whether a path, or a folder above it, matches a glob."""
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])

@@ -15,11 +15,11 @@ import numpy as np
 import tiktoken
 from numpy.typing import NDArray
 
-from hydra_jax.base.atomic import replacing
+from hydra_jax.base import atomic
 from hydra_jax.base.errors import DataError, OutageError, check_format
+from hydra_jax.base.paths import expand
 
 from .end_tokens import CONFIG_FILES, declared
-from .files import expand
 from .library_format import from_ranks
 from .pretrained import BOS, Pretrained
 from .text import cut, repair
@@ -79,7 +79,7 @@ class Tokenizer:
         path = expand(name)
         if path.exists() or path.suffix == ".json":
             return cls.load(path / "tokenizer.json" if path.is_dir() else path)
-        from .hub import Hub
+        from hydra_jax.base.hub import Hub
 
         read = partial(Hub(outage_seconds).read_model_file, str(name))
 
@@ -127,19 +127,16 @@ class Tokenizer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one JSON file. A crash leaves the old file or the new one, never a part."""
-        with replacing(path) as file:
-            file.write(json.dumps({**self._stored, "digest": self.digest}).encode())
+        atomic.write(path, json.dumps({**self._stored, "digest": self.digest}).encode())
 
     def save_for_library(self, path: str | os.PathLike[str]) -> None:
         """Writes a `tokenizer.json` from which the `tokenizers` library gets the ids that `encode` gives.
 
         Start and end tokens that are not known by their names go in a `tokenizer_config.json`, unless one is there.
         """
-        with replacing(path) as file:
-            file.write(json.dumps(self._engine.definition(), ensure_ascii=False).encode())
+        atomic.write(path, json.dumps(self._engine.definition(), ensure_ascii=False).encode())
         if self._stored.get("declared") and not (config := Path(path).with_name(CONFIG_FILES[0])).exists():
-            with replacing(config) as file:
-                file.write(json.dumps(self._stored["declared"]).encode())
+            atomic.write(config, json.dumps(self._stored["declared"]).encode())
 
     def spells_like(self, other: Self) -> bool:
         """Whether every id means the same to both, or both come from one file, however each is stored."""

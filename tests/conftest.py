@@ -5,7 +5,7 @@ from micro_run import micro_config, write_corpus
 
 import hydra_jax
 from benchmarks.hub_stand_in import StandIn
-from hydra_jax.data import hub as hub_module
+from hydra_jax.base import hub as hub_module
 from hydra_jax.data import readers, source
 
 

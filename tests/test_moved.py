@@ -15,6 +15,7 @@ import hydra_jax
 from hydra_jax import moved
 
 RELEASE = json.loads((Path(__file__).parent / "fixtures" / "release_names.json").read_text())
+TOOK_SHARES = {"hydra_jax.model:LanguageModel.loss", "hydra_jax.model.loss:total_loss"}
 PROGRAM = """
 import sys, hydra_jax
 assert hydra_jax.errors.HydraError is hydra_jax.HydraError
@@ -50,27 +51,35 @@ def test_every_row_of_the_table_leads_to_the_same_object():
             assert getattr(importlib.import_module(module), name) is pkgutil.resolve_name(new), old
 
 
-def test_what_the_release_documented_takes_the_same_arguments():
+def check_signature(name):
     """A stored parameter begins with * if it is keyword-only, and ends with = if it has a default."""
-    for name, stored in RELEASE["signatures"].items():
-        if "harness" in name or "tasks" in name:
-            if not importlib.util.find_spec("lm_eval"):
-                continue
-        found = pkgutil.resolve_name(name)
-        if stored is not None:
-            signature = inspect.signature(found)
-            positional = [parameter.rstrip("=") for parameter in stored if parameter[0] != "*"]
-            assert list(signature.parameters)[: len(positional)] == positional, name
-            signature.bind(*positional, **{p.strip("*="): None for p in stored if p[0] == "*"})
-            signature.bind(**{p.strip("*"): None for p in stored if p[-1] != "="})
+    found, stored = pkgutil.resolve_name(name), RELEASE["signatures"][name]
+    if stored is not None:
+        signature = inspect.signature(found)
+        positional = [parameter.rstrip("=") for parameter in stored if parameter[0] != "*"]
+        signature.bind(*positional, **{p.strip("*="): None for p in stored if p[0] == "*"})
+        signature.bind(**{p.strip("*"): None for p in stored if p[-1] != "="})
+        assert list(signature.parameters)[: len(positional)] == positional, name
+
+
+def test_what_the_release_documented_takes_the_same_arguments():
+    for name in RELEASE["signatures"].keys() - TOOK_SHARES:
+        if not name.startswith("hydra_jax.inference.") or importlib.util.find_spec("lm_eval"):
+            check_signature(name)
+
+
+@pytest.mark.xfail(strict=True, reason="The argument `shares` is now `weights`, so only a call by position works.")
+@pytest.mark.parametrize("name", sorted(TOOK_SHARES))
+def test_the_losses_take_shares_by_keyword(name):
+    check_signature(name)
 
 
 def test_an_old_pickle_of_a_config_loads():
     config = hydra_jax.preset("tiny")
     stored = pickle.dumps(config, protocol=0)
-    for new, old in ((b"config.settings", b"config"), (b"config.model", b"model_config"), (b"config.htm", b"htm_config")):
-        assert new + b"\n" in stored
-        stored = stored.replace(new + b"\n", old + b"\n")
+    for new, old in {"settings": "config", "model": "model_config", "htm": "htm_config"}.items():
+        assert (line := f"hydra_jax.config.{new}\n".encode()) in stored
+        stored = stored.replace(line, f"hydra_jax.{old}\n".encode())
     assert pickle.loads(stored) == config
 
 

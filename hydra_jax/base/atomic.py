@@ -1,5 +1,6 @@
-"""Writing a file so that a crash leaves the old one or the new one, never a part, and clearing what a kill leaves."""
+"""Writing a file or a folder so that a crash leaves the old one or the new one, and clearing what a kill leaves."""
 
+import errno
 import fcntl
 import os
 import re
@@ -16,15 +17,24 @@ SUFFIX = r"\.[0-9a-f]{32}"
 _SECONDS_TO_LOCK = 60
 
 
+def write(path: str | os.PathLike[str], content: bytes, *, tidy: bool = True) -> None:
+    with replacing(path, tidy=tidy) as file:
+        file.write(content)
+
+
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` if the block ends without an error. Missing folders are created."""
+def replacing(path: str | os.PathLike[str], *, tidy: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` if the block ends without an error. Missing folders are created.
+
+    With `tidy`, it first searches the folder for what killed writers of `path` left.
+    """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    clear_leftovers(path.parent, re.escape(hidden_name(path)) + SUFFIX)
-    partial = path.with_name(f"{hidden_name(path)}.{uuid.uuid4().hex}")
+    if tidy:
+        clear_leftovers(path.parent, re.escape(_hidden_name(path)) + SUFFIX)
+    partial = path.with_name(f"{_hidden_name(path)}.{uuid.uuid4().hex}")
     try:
-        with partial.open("wb") as file:
+        with partial.open("xb") as file:
             with suppress(OSError):  # Some network file systems have no locks.
                 fcntl.flock(file, fcntl.LOCK_EX)
             yield file
@@ -35,7 +45,41 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def hidden_name(path: Path) -> str:
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """A hidden folder that takes the place of `path` if the block, which must fill and `sync` it, ends well."""
+    partial = path.with_name(f"{_hidden_name(path)}.partial-{time.time_ns()}")
+    old, earlier = partial.with_name(f"{partial.name}.old"), re.escape(_hidden_name(path)) + r"\.partial-\d{19}"
+    clear_leftovers(path.parent, earlier)
+    partial.mkdir(parents=True)
+    try:
+        with locking(partial, fcntl.LOCK_EX):
+            yield partial
+            if path.exists() and any(path.iterdir()):  # A rename replaces only an empty folder.
+                path.rename(old)
+            partial.rename(path)
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
+        shutil.rmtree(partial, ignore_errors=True)
+    sync(path.parent)
+    shutil.rmtree(old, ignore_errors=True)
+    clear_leftovers(path.parent, rf"{earlier}\.old")  # Until now, one of these may have been the only copy.
+
+
+def sync(path: Path) -> None:
+    """Waits until the disk has a file, or a folder's entries."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _hidden_name(path: Path) -> str:
     """The name after a dot, cut to leave room for a suffix within a file system's 255 bytes."""
     return "." + os.fsencode(path.name)[:200].decode(errors="ignore")
 

@@ -1,4 +1,4 @@
-"""A second name for a folder whose own name a library would misread.
+"""Users' paths, and a second name for a folder whose own name a library would misread.
 
 Orbax reads a path as a glob, a backslash as a slash and `gs:` as a bucket. TensorStore reserves `.__lock`, and neither
 it nor JAX's profiler takes a name that is not UTF-8.
@@ -12,6 +12,8 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+
+from hydra_jax.base.errors import DataError
 
 
 class PlainFolder:
@@ -48,3 +50,9 @@ def plain_path(path: Path) -> Iterator[Path]:
     """`path` in a plainly named parent, for the block."""
     with contextlib.closing(PlainFolder(path.parent)) as parent:
         yield parent.path() / path.name
+
+
+def expand(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(f"Expected the path of a file or a folder, not a {type(path).__name__}.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises for an unknown user)

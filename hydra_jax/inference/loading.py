@@ -4,10 +4,10 @@ from pathlib import Path
 
 import jax
 
+from hydra_jax.base.paths import expand
 from hydra_jax.config import Backend, Precision, without_cudnn
 from hydra_jax.config.checks import check_choice
 from hydra_jax.data import Tokenizer
-from hydra_jax.data.files import expand
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model.abstract import abstract_model, assemble
 from hydra_jax.model.block import backends, scan_layout

@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 from hydra_jax.base.errors import HydraError
-from hydra_jax.data.files import expand
+from hydra_jax.base.paths import expand
 from hydra_jax.inference import harness
 from hydra_jax.inference.trained_model import TrainedModel
 

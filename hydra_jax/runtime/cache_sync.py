@@ -17,8 +17,8 @@ from huggingface_hub import constants
 
 from hydra_jax.base import cache
 from hydra_jax.base.errors import HydraError
-from hydra_jax.data.files import expand
-from hydra_jax.runtime import cache_transfer, compilation
+from hydra_jax.base.paths import expand
+from hydra_jax.runtime import compilation
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,11 @@ PATIENCE = 60.0
 """The most seconds that the start or the end of a run waits."""
 PATIENCE_AFTER_SIGNAL = 10.0
 _LIFETIME = 900
+# An empty stand-in for the top package spares each transfer the import of NumPy and Arrow.
+_PROGRAM = """import sys, types
+sys.modules.setdefault("hydra_jax", types.ModuleType("hydra_jax")).__path__ = sys.argv[1:]
+from hydra_jax.runtime.cache_transfer import main
+sys.exit(main())"""
 
 
 class CacheSync:
@@ -110,7 +115,7 @@ class _Transfer(threading.Thread):
         super().__init__(daemon=True)
         self._job, self._warn = {**job, "lifetime": _LIFETIME}, warn
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", cache_transfer.__file__],
+            [sys.executable, "-P", "-u", "-c", _PROGRAM, Path(__file__).parents[1]],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # The client's progress bars would tear the run's.

@@ -7,9 +7,9 @@ from concurrent.futures import Future, wait
 from typing import Any, Self
 
 import jax
-from jax._src import distributed  # The coordinator's key-value store has no public name.
 
 from hydra_jax.base.errors import HydraError
+from hydra_jax.runtime import patches
 
 POLL_MS = 500
 
@@ -29,7 +29,7 @@ class Hosts:
 
     def __init__(self) -> None:
         self.index, self.count = jax.process_index(), jax.process_count()
-        self._store: Any = distributed.global_state.client
+        self._store = patches.coordinator_store()
         self._prefix, self._round = f"hydra/{next(_conversations)}", 0
 
     @property

@@ -5,7 +5,6 @@ goes back to a hidden name to be deleted. So a crash never leaves a part of one 
 reader holds a shared lock on the one that it reads, which puts off its deletion until a later save.
 """
 
-import errno
 import fcntl
 import itertools
 import json
@@ -14,14 +13,13 @@ import math
 import shutil
 import time
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from hydra_jax.base.atomic import locking
+from hydra_jax.base import checksums
+from hydra_jax.base.atomic import locking, sync
 from hydra_jax.base.errors import HydraError, check_format
-from hydra_jax.storage.export_folder import CHECKSUMS, checksum, sync
 from hydra_jax.storage.run_folder import CHECKPOINTS, FORMAT
 
 log = logging.getLogger(__name__)
@@ -97,18 +95,14 @@ def partial_path(folder: Path, step: int) -> Path:
     return folder / CHECKPOINTS / f"{PARTIAL}{step}-{time.time_ns()}"
 
 
-def seal(partial: Path, status: Status) -> None:
+def complete(partial: Path, status: Status) -> None:
     """Adds the status and the checksums, and waits until the disk has everything."""
     (partial / STATUS).write_text(json.dumps(status._asdict()))
-    names = sorted(str(path.relative_to(partial)) for path in partial.rglob("*") if path.is_file())
-    with ThreadPoolExecutor(4) as pool:
-        checksums = dict(zip(names, pool.map(checksum, (partial / name for name in names)), strict=True))
-        (partial / CHECKSUMS).write_text(json.dumps(checksums, indent=0))
-        list(pool.map(sync, [*partial.rglob("*"), partial]))
+    checksums.write(partial)
 
 
 def publish(partial: Path, folder: Path, step: int, keep: int) -> None:
-    """Gives a sealed checkpoint its name, and only then deletes all but the `keep` newest and the best.
+    """Gives a complete checkpoint its name, and only then deletes all but the `keep` newest and the best.
 
     While steps are being skipped, the newest from before the last update stays too: the later ones fail alike. So
     does the one before a validation that is not finite.
@@ -139,21 +133,7 @@ def fault(path: Path, unneeded: Collection[str], holds: ExitStack | None = None)
     except (OSError, ValueError, KeyError, TypeError):
         version = 0  # The checksums will name the file.
     check_format(path, version, FORMAT)
-    if version == 1 and not (path / CHECKSUMS).exists():
+    if version == 1 and not (path / checksums.FILE).exists():
         return None
-    name = CHECKSUMS
-    try:
-        stored = dict(json.loads((path / name).read_bytes()))
-        names = [name for name in stored if name.partition("/")[0] not in unneeded]
-        with ThreadPoolExecutor(8) as pool:
-            found = pool.map(checksum, (path / name for name in names))
-            for name in names:
-                if next(found) != stored[name]:
-                    return f"{path} is damaged ({name} has changed)"
-    except (ValueError, TypeError):
-        return f"{path} is damaged ({name} has changed)"
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO):
-            raise  # A lack of permission, say, is no reason to give up a checkpoint.
-        return f"{path} is damaged ({name}: {error.strerror})"
-    return None
+    damage = checksums.damage(path, unneeded=unneeded)
+    return damage and f"{path} is damaged ({damage})"

@@ -7,7 +7,6 @@ with).
 
 import errno
 import json
-import logging
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -26,6 +25,7 @@ from hydra_jax.htm.branch import Codes
 from hydra_jax.htm.switch import htm_of
 from hydra_jax.model import Weights
 from hydra_jax.model.abstract import abstract_model
+from hydra_jax.runtime import patches
 from hydra_jax.runtime.hosts import Hosts, OtherHostError
 from hydra_jax.runtime.sharding import ONE_DEVICE, WHOLE, Placement
 from hydra_jax.storage import checkpoint_folder
@@ -39,18 +39,18 @@ TRAINING_ITEMS = ("optimizer", "pooler")
 class Saver:
     """Writes checkpoints in the background, one at a time. Leaving waits for the disk, unless Ctrl-C is the cause.
 
-    Every host writes its own parts of the arrays. The first one then seals the checkpoint, and gives it its name.
+    Every host writes its own parts of the arrays. The first one then adds the checksums, and gives the folder its name.
     """
 
     def __init__(self, folder: Path, record: Record, hosts: Hosts) -> None:
         self._folder, self._record, self._hosts = folder, record, hosts
-        self._context = ocp.Context()  # By default Orbax would store each number in these two as an array.
+        self._context = ocp.Context()  # By default Orbax stores each number of a JSON item as an array.
         self._context.checkpointables.registry = ocp.handlers.local_registry()
         for name in ("position", "record"):
             self._context.checkpointables.registry.add(ocp.handlers.JsonHandler, checkpointable_name=name)
         # Otherwise the writers would wait minutes for a folder that a full disk has no room for.
         self._context.asynchronous.create_directories_asynchronously = False
-        logging.getLogger("absl").addFilter(_is_news)
+        patches.quiet_orbax_threads()
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._is_open = True
@@ -62,7 +62,7 @@ class Saver:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            # Whatever other hosts say by now: one that met the same error has no sealing to wait for, and leaves first.
+            # This wait ignores the other hosts: one that met the same error writes no checksums, and leaves first.
             if self._writing is not None and kind not in (KeyboardInterrupt, OtherHostError):
                 self._writing.result()
         finally:
@@ -89,8 +89,8 @@ class Saver:
                 response.result()
                 if not self._hosts.is_first:
                     return
-                checkpoint_folder.seal(partial, status)
-                if self._is_open:  # Or the folder may be another run's by now.
+                checkpoint_folder.complete(partial, status)
+                if self._is_open:  # Once the saver is closed, another run may hold the folder.
                     checkpoint_folder.publish(partial, self._folder, step, self._record.config.keep_checkpoints)
             except Exception as error:  # TensorStore reports a failed write as a ValueError.
                 raise self._give_up(step, error) from error
@@ -190,11 +190,6 @@ def _unreadable(path: Path, error: Exception) -> HydraError:
     return HydraError(
         f"Cannot read the checkpoint {path}: {cause}. If it is damaged, move it away to use the one before."
     )
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """Each of Orbax's writing threads logs the traceback of an error that it also raises."""
-    return "_SignalingThread.run() raised" not in str(record.msg)
 
 
 def _first_line(error: Exception) -> str:

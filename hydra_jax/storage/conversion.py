@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from hydra_jax.base.errors import HydraError
+from hydra_jax.base.paths import expand
 from hydra_jax.config import ExportFormat, Precision
 from hydra_jax.config.checks import check_choice
 from hydra_jax.config.model import Decay
 from hydra_jax.data import Tokenizer
-from hydra_jax.data.files import expand
 from hydra_jax.storage import export_folder, mamba_folder, model_folder, model_path, reading
 
 

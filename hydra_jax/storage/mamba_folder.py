@@ -5,14 +5,12 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from huggingface_hub import constants, errors, hf_hub_download
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined, unused-ignore]
-
+from hydra_jax.base import checksums, hub
 from hydra_jax.base.errors import HydraError
+from hydra_jax.base.paths import expand
 from hydra_jax.config.model import Decay
 from hydra_jax.data import Tokenizer
 from hydra_jax.data.end_tokens import CONFIG_FILES
-from hydra_jax.data.files import expand
 from hydra_jax.storage import export_folder, mamba_config, mamba_ssm, tensors, torch_file
 from hydra_jax.storage.model_folder import StoredModel
 
@@ -23,10 +21,6 @@ SAFETENSORS = "model.safetensors"
 PICKLE = "pytorch_model.bin"
 TOKENIZER = "tokenizer.json"
 LENGTH = 2048  # The config does not say. The released models were trained at this length.
-_LOG_IN = "set HF_TOKEN or run `hf auth login`"
-
-type _Find = Callable[[str], Path | None]
-"""A file of the checkpoint, if it has one of that name."""
 
 
 def is_mamba_folder(path: Path) -> bool:
@@ -37,7 +31,7 @@ def read(source: str, decay: Decay | None, tokenizer: Tokenizer | None) -> Store
     """Reads a folder or a Hub model. Given no tokenizer, it takes the one beside the weights, if there is one."""
     if "://" in source and not source.startswith("hf://"):
         raise HydraError(f"Cannot read {source}. Download it, or give hf://OWNER/NAME for a model on the Hub.")
-    find = _in_folder(expand(source)) if _is_local(source) else _on_hub(source)
+    find = _in_folder(expand(source)) if _is_local(source) else hub.model_files(source)
     if (path := find(CONFIG)) is None:
         raise HydraError(f"{source} has no {CONFIG}. Give a mamba_ssm model's own folder, or its name on the Hub.")
     origin = f"{source.rstrip('/')}/{CONFIG}"
@@ -89,45 +83,15 @@ def _is_local(source: str) -> bool:
     return not source.startswith("hf://") and (len(names) != 1 or owner.startswith("~") or Path(owner).exists())
 
 
-def _in_folder(folder: Path) -> _Find:
+def _in_folder(folder: Path) -> Callable[[str], Path | None]:
+    """Finds a checkpoint's files by name."""
     if folder.is_file():
         raise HydraError(f"{folder} is a file. Give the folder that holds it, {folder.parent}.")
     if not folder.is_dir():
         raise HydraError(f"There is no folder {folder}. Check the path. A model on the Hub is hf://OWNER/NAME.")
-    if is_mamba_folder(folder) and (folder / export_folder.CHECKSUMS).exists():
+    if is_mamba_folder(folder) and (folder / checksums.FILE).exists():
         try:
             export_folder.verify(folder)
         except HydraError as error:
-            raise HydraError(f"{error} If the change is meant, delete its {export_folder.CHECKSUMS}.") from None
+            raise HydraError(f"{error} If the change is meant, delete its {checksums.FILE}.") from None
     return lambda name: folder / name if (folder / name).is_file() else None
-
-
-def _on_hub(source: str) -> _Find:
-    """Files come through the Hub client's cache, and all from the commit that gave the first."""
-    repo, _, revision = source.removeprefix("hf://").partition("@")
-
-    def find(name: str) -> Path | None:
-        nonlocal revision
-        try:
-            path = Path(hf_hub_download(repo, name, revision=revision or None))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.GatedRepoError:
-            raise HydraError(f"The Hub model {repo} is gated. Accept its terms on the Hub, and {_LOG_IN}.") from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise HydraError(
-                f"{source} is neither a folder nor a public model on the Hub. Check the name, or {_LOG_IN}."
-            ) from None
-        except errors.RevisionNotFoundError:
-            raise HydraError(f"The Hub model {repo} has no revision {revision}. Check the part after @.") from None
-        except (errors.LocalEntryNotFoundError, httpx.HTTPError) as error:
-            if not constants.HF_HUB_OFFLINE:
-                cause = str(error.__cause__ or error).partition("\n")[0]
-                raise HydraError(f"Cannot get {name} of {repo} from the Hub ({cause}). Check the network.") from error
-            if name == CONFIG:
-                raise HydraError(f"{source} is not in the Hub's cache. Unset HF_HUB_OFFLINE to fetch it.") from None
-            return None  # The cache has the files that an earlier import found.
-        revision = path.parent.name
-        return path
-
-    return find

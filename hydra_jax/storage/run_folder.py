@@ -145,14 +145,9 @@ def inherit(source: Config, config: Config, folder: Path) -> Config:
 
 
 def write_json(path: Path, value: object) -> None:
-    write_file(path, to_json(value, indent=2))
+    atomic.write(path, to_json(value, indent=2))
 
 
 def to_json(value: object, indent: int | None = None) -> bytes:
     """Strict JSON and a newline. A number that is not finite becomes null."""
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent).encode() + b"\n"
-
-
-def write_file(path: Path, content: bytes) -> None:
-    with atomic.replacing(path) as file:
-        file.write(content)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from hydra_jax.base import atomic
 from hydra_jax.base.errors import HydraError
 from hydra_jax.data import progress
 from hydra_jax.htm.branch import Codes
@@ -58,7 +59,7 @@ def _write_summary(run: Run, weights: Weights, codes: Codes | None) -> dict[str,
         sample=model.generate([""], SAMPLE_TOKENS, SAMPLE_TEMPERATURE, seed=config.seed)[0],
         **figures(folder / run_folder.METRICS, curves.add),
     )
-    run_folder.write_file(folder / run_folder.PLOT, loss_plot(curves, summary.val_bpb, folder.resolve().name))
+    atomic.write(folder / run_folder.PLOT, loss_plot(curves, summary.val_bpb, folder.resolve().name))
     run_folder.write_json(folder / run_folder.SUMMARY, dataclasses.asdict(summary))
     return dataclasses.asdict(summary)
 

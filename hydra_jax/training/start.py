@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from hydra_jax import htm, model
 from hydra_jax.base.errors import HydraError
+from hydra_jax.base.paths import expand
 from hydra_jax.config import Config, differences, from_dict
 from hydra_jax.config.checks import flag
 from hydra_jax.data import Corpus, Tokenizer, make_tokenizer, open_corpus
-from hydra_jax.data.files import expand
 from hydra_jax.htm.switch import htm_of
 from hydra_jax.model.abstract import abstract_model
 from hydra_jax.reporting.display import Display

@@ -108,7 +108,7 @@ def test_kills_while_starting_and_saving_change_no_bit(unbroken, fresh, tmp_path
     for moment, left in (
         (("hydra_jax.htm:Retina", "build", "1"), set()),
         (("pathlib:Path", "replace", "3"), {"config.json"}),  # The tokenizer is written but has no name yet.
-        (("hydra_jax.storage.checkpoint_folder", "seal", "2"), {"config.json", "checkpoints/5"}),
+        (("hydra_jax.storage.checkpoint_folder", "complete", "2"), {"config.json", "checkpoints/5"}),
     ):
         command = [sys.executable, "-c", DOOMED, *moment, *as_flags(fresh)]
         assert subprocess.run(command, cwd=ROOT, env=os.environ | caches).returncode == -signal.SIGKILL
@@ -373,7 +373,7 @@ def save_a_copy(folder, step):
     partial = checkpoint_folder.partial_path(folder, step)
     shutil.copytree(folder / f"checkpoints/{checkpoint_folder.steps_in(folder)[-1]}", partial)
     (partial / "checksums.json").unlink()
-    checkpoint_folder.seal(partial, Status(val_bpb=1 / step))
+    checkpoint_folder.complete(partial, Status(val_bpb=1 / step))
     checkpoint_folder.publish(partial, folder, step, keep=1)
 
 
@@ -475,7 +475,7 @@ def test_the_newest_and_the_best_checkpoints_stay(tmp_path):
     for step, score in enumerate([math.nan, 3.0, None, 2.0, 2.5, None, 2.1, 1.0], 1):
         partial = checkpoint_folder.partial_path(tmp_path, step)
         partial.mkdir(parents=True)
-        checkpoint_folder.seal(partial, Status(val_bpb=score))
+        checkpoint_folder.complete(partial, Status(val_bpb=score))
         checkpoint_folder.publish(partial, tmp_path, step, keep=2)
         kept.append(sorted(int(path.name) for path in (tmp_path / "checkpoints").iterdir()))
     assert kept == [[1], [1, 2], [2, 3], [3, 4], [4, 5], [4, 5, 6], [4, 6, 7], [7, 8]]
@@ -486,7 +486,7 @@ def test_weights_that_keep_failing_do_not_push_out_the_last_sound_checkpoint(tmp
     for step, streak in enumerate([0, 0, 1, 2, 0], 1):
         partial = checkpoint_folder.partial_path(tmp_path, step)
         partial.mkdir(parents=True)
-        checkpoint_folder.seal(partial, Status(skipped_in_a_row=streak))
+        checkpoint_folder.complete(partial, Status(skipped_in_a_row=streak))
         checkpoint_folder.publish(partial, tmp_path, step, keep=2)
         kept.append(checkpoint_folder.steps_in(tmp_path))
     assert kept == [[1], [1, 2], [1, 2, 3], [1, 3, 4], [4, 5]]  # Steps 2 to 4 hold the weights that fail.

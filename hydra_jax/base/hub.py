@@ -1,4 +1,4 @@
-"""Datasets and tokenizers on the Hugging Face Hub.
+"""The client of the Hugging Face Hub, for datasets, tokenizers, models and shared caches.
 
 Requests go through `huggingface_hub`'s session, so its endpoint, token, proxy and offline settings apply. Its listing
 and file classes are not used: they wait for ever on a stalled listing, give up on an outage after 23 seconds, and take
@@ -8,17 +8,17 @@ a whole file for the range that was asked for.
 import io
 import json
 import logging
+import random
 import re
 import time
 from collections.abc import Callable, Iterator
-from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path
 from threading import Event
 from typing import Any, BinaryIO, cast
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, urlsplit
 
-from huggingface_hub import constants, get_session
-from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
+from huggingface_hub import constants, errors, get_session, hf_hub_download
 from huggingface_hub.utils import (  # type: ignore[attr-defined, unused-ignore]
     build_hf_headers,
     httpx,
@@ -26,18 +26,18 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined, unused-ignore]
     validate_repo_id,
 )
 
-from hydra_jax.base.errors import DataError, OutageError
-
-from .files import DataFile, Listing, single, sort_out
-from .names import format_of
-from .text import repair
+from hydra_jax.base.errors import DataError, HydraError, OutageError
 
 log = logging.getLogger(__name__)
 
 FIRST_WAIT = 0.5
 _LONGEST_WAIT = 30.0
-_PATH = re.compile(r"hf://(?:datasets/)?+([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*?))?/*")
+_COMMIT_ATTEMPTS = 5
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
+
+
+class NotFoundError(DataError):
+    """The Hub has no such repository or file, or shows it only to others."""
 
 
 class _Transient(Exception):
@@ -54,38 +54,19 @@ class Hub:
     def __init__(self, outage_seconds: float, stop: Event | None = None) -> None:
         self._outage_seconds, self._stop = outage_seconds, stop or Event()
 
-    def list_dataset(self, spec: str, revisions: dict[str, str], sort: Callable[..., Listing] = sort_out) -> Listing:
-        """Resolves hf://datasets/OWNER/NAME[@REVISION][/PATH]. The commit is read from `revisions`, or put there."""
-        if not (match := _PATH.fullmatch(spec)) or not _is_repository(match[1]) or repair(spec) != spec:
-            raise DataError(f"{spec} is not a dataset's path. Write hf://datasets/OWNER/NAME[@REVISION][/PATH].")
-        repo, revision, path = match[1], unquote(match[2] or "main"), match[3] or ""
-        api = f"{constants.ENDPOINT}/api/datasets/{repo}"
-        if (pin := f"{repo}@{revision}") not in revisions:
-            url = f"{api}/revision/{quote(revision, safe='')}"
-            revisions[pin] = self.get(url, spec, partial(_parse, lambda info: str(info["sha"])))[0]
-        commit = revisions[pin]
+    def dataset_info[T](self, repo: str, revision: str, what: str, extract: Callable[[Any], T]) -> T:
+        """What `extract` finds in the Hub's description of a dataset. `what` names the request in messages."""
+        url = f"{constants.ENDPOINT}/api/datasets/{repo}/revision/{quote(revision, safe='')}"
+        return self.get(url, what, partial(_parse, extract))[0]
 
-        parts = path.split("/") if path else []
-        fixed = next((i for i, part in enumerate(parts) if "*" in part or "?" in part), len(parts))
-        one_file = fixed == len(parts) and format_of(path) is not None
-        folder, pattern = "/".join(parts[: fixed - one_file]), parts[fixed - one_file :]
-        tree = f"{api}/tree/{commit}" + (f"/{quote(folder, safe='')}" if folder else "")
-        files = []
-        for found, size in self._tree(tree, spec, recursive=not one_file):
-            name = found.removeprefix(folder).lstrip("/")
-            if found == path if one_file else _matches(name.split("/"), pattern):
-                shown = f"hf://datasets/{repo}/{found}"
-                url = f"{constants.ENDPOINT}/datasets/{repo}/resolve/{commit}/{quote(found)}"
-                files.append(DataFile(shown, name, size, partial(self._open, url, shown, size)))
-        if not files:
-            raise DataError(f"No file in the dataset {repo} matches '{path}'. Check the path.")
-        return single(files[0]) if one_file else sort(spec, files, pattern=bool(pattern))
+    def read_dataset_file(self, repo: str, path: str) -> bytes:
+        return self.get(_dataset_url(repo, "main", path), f"{path} of {repo}", httpx.Response.read)
 
     def read_model_file(self, repo: str, name: str) -> bytes:
-        if not _is_repository(repo):
+        if not is_repository(repo):
             raise DataError(f"'{repo}' is neither an existing file nor the name of a model on the Hub.")
         url = f"{constants.ENDPOINT}/{repo}/resolve/main/{name}"
-        return self.get(url, f"{name} of the Hub model '{repo}'", lambda response: response.read())
+        return self.get(url, f"{name} of the Hub model '{repo}'", httpx.Response.read)
 
     def get[T](self, url: str, what: str, take: Callable[[httpx.Response], T], span: str | None = None) -> T:
         """`take` reads a good response, and may raise `_Transient` to ask again."""
@@ -98,7 +79,7 @@ class Hub:
                 with get_session().stream("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as r:
                     _check_status(r, what)
                     return take(r)
-            except OfflineModeIsEnabled:
+            except errors.OfflineModeIsEnabled:
                 raise DataError(f"Cannot read {what} while HF_HUB_OFFLINE is set. Unset it, or use files.") from None
             except (httpx.UnsupportedProtocol, httpx.InvalidURL) as error:
                 raise DataError(f"Cannot read {what}: {error} Check HF_ENDPOINT.") from error
@@ -119,20 +100,75 @@ class Hub:
                 )
             backoff = min(2 * backoff, _LONGEST_WAIT)
 
-    def _tree(self, url: str, what: str, *, recursive: bool) -> Iterator[tuple[str, int]]:
+    def tree(self, repo: str, commit: str, folder: str, what: str, *, recursive: bool) -> Iterator[tuple[str, int]]:
+        """The path and the size of each file in a dataset's folder."""
+
         def files(entries: Any) -> list[tuple[str, int]]:
             return [(entry["path"], int(entry["size"])) for entry in entries if entry["type"] == "file"]
 
+        url = f"{constants.ENDPOINT}/api/datasets/{repo}/tree/{commit}/{quote(folder, safe='')}".removesuffix("/")
         query = f"recursive={str(recursive).lower()}&expand=false"
         while query:
             page, following = self.get(f"{url}?{query}", what, partial(_parse, files))
             yield from page
             query = urlsplit(following).query  # The token goes to the endpoint alone, wherever a link points.
 
-    def _open(self, url: str, shown: str, size: int, stop: Event) -> BinaryIO:
+    def open(self, repo: str, commit: str, path: str, size: int, stop: Event, *, buffered: bool) -> BinaryIO:
+        """A dataset's file, fetched as it is read."""
+        url, shown = _dataset_url(repo, commit, path), f"hf://datasets/{repo}/{path}"
         raw = _RemoteFile(Hub(self._outage_seconds, stop), url, shown, size, stop)
-        # Parquet asks for exactly the bytes it needs, so reading ahead would only fetch other columns.
-        return cast(BinaryIO, raw) if format_of(shown) == "parquet" else io.BufferedReader(raw, 2 << 20)
+        return io.BufferedReader(raw, 2 << 20) if buffered else cast(BinaryIO, raw)
+
+
+def model_files(source: str) -> Callable[[str], Path | None]:
+    """Finds a model's files by name, through the library's cache, all at the commit that gave the first."""
+    repo, _, revision = source.removeprefix("hf://").partition("@")
+    is_first = True
+
+    def find(name: str) -> Path | None:
+        nonlocal revision, is_first
+        try:
+            path = Path(hf_hub_download(repo, name, revision=revision or None))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            raise HydraError(f"The Hub model {repo} is gated. Accept its terms on the Hub, and {_LOG_IN}.") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise HydraError(
+                f"{source} is neither a folder nor a public model on the Hub. Check the name, or {_LOG_IN}."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise HydraError(f"The Hub model {repo} has no revision {revision}. Check the part after @.") from None
+        except (errors.LocalEntryNotFoundError, httpx.HTTPError) as error:
+            if not constants.HF_HUB_OFFLINE:
+                cause = str(error.__cause__ or error).partition("\n")[0]
+                raise HydraError(f"Cannot get {name} of {repo} from the Hub ({cause}). Check the network.") from error
+            if is_first:
+                raise HydraError(f"{source} is not in the Hub's cache. Unset HF_HUB_OFFLINE to fetch it.") from None
+            return None  # The cache has the files that an earlier import found.
+        revision, is_first = path.parent.name, False
+        return path
+
+    return find
+
+
+def upload(repo: str, files: dict[str, Path], message: str, *, create: bool) -> None:
+    """Commits files to a dataset, which `create` first makes, private. It has no timeout: see `cache_transfer`."""
+    from huggingface_hub import CommitOperationAdd, HfApi  # They are slow to import.
+
+    additions = [CommitOperationAdd(name, source) for name, source in files.items()]
+    for attempt in range(1, _COMMIT_ATTEMPTS + 1):
+        try:
+            if create and attempt == 1:
+                HfApi().create_repo(repo, repo_type="dataset", private=True, exist_ok=True)
+            HfApi().create_commit(repo, additions, commit_message=message, repo_type="dataset")
+            return
+        except errors.HfHubHTTPError as error:
+            if (status := error.response.status_code) in (401, 403):
+                raise DataError(f"Cannot write to {repo} (HTTP {status}). With a token that may, {_LOG_IN}.") from error
+            if status not in (409, 412) or attempt == _COMMIT_ATTEMPTS:
+                raise
+        time.sleep(random.uniform(0, attempt))  # Another job was committing.
 
 
 class _RemoteFile(io.RawIOBase):
@@ -187,6 +223,10 @@ class _RemoteFile(io.RawIOBase):
         return piece
 
 
+def _dataset_url(repo: str, revision: str, path: str) -> str:
+    return f"{constants.ENDPOINT}/datasets/{repo}/resolve/{revision}/{quote(path)}"
+
+
 def _check_status(response: httpx.Response, what: str) -> None:
     status, code = response.status_code, response.headers.get("X-Error-Code")
     if status in (200, 206):
@@ -200,9 +240,9 @@ def _check_status(response: httpx.Response, what: str) -> None:
     if code == "RevisionNotFound":
         raise DataError(f"The Hub does not have that revision of {what}. Check the part after @.")
     if code == "EntryNotFound":
-        raise DataError(f"{what} was not found in its repository. Check the path.")
+        raise NotFoundError(f"{what} was not found in its repository. Check the path.")
     if status in (401, 403, 404):
-        raise DataError(f"{what} was not found, or is private (HTTP {status}). Check the name, or {_LOG_IN}.")
+        raise NotFoundError(f"{what} was not found, or is private (HTTP {status}). Check the name, or {_LOG_IN}.")
     raise DataError(f"The Hub refused {what}: HTTP {status} {response.headers.get('X-Error-Message', '')}".strip())
 
 
@@ -214,18 +254,9 @@ def _parse[T](extract: Callable[[Any], T], response: httpx.Response) -> tuple[T,
         raise _Transient("the reply was not the expected JSON") from None
 
 
-def _matches(parts: list[str], pattern: list[str]) -> bool:
-    """Whether a path, or a folder above it, matches a glob."""
-    if not pattern or not parts:
-        return not pattern
-    if pattern[0] == "**":
-        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
-    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
-
-
-def _is_repository(name: str) -> bool:
+def is_repository(name: str) -> bool:
     try:
         validate_repo_id(name)
-    except HFValidationError:
+    except errors.HFValidationError:
         return False
     return True
