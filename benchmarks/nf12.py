@@ -18,10 +18,10 @@ from flax import nnx, traverse_util
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import hydra_jax
-from hydra_jax.inference import loading
-from hydra_jax.model.language_model import LanguageModel, weights_of
-from hydra_jax.storage import nf12
-from hydra_jax.storage.tensors import BFLOAT16, is_matrix
+from hydra_jax.model import Role
+from hydra_jax.model.abstract import abstract_model, new_model, weights_of
+from hydra_jax.storage import nf12, reading
+from hydra_jax.storage.tensors import BFLOAT16
 
 LEAST_BYTES = 8_000_000  # A smaller matrix is timed several times over.
 
@@ -39,16 +39,19 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, help="a run, an import or an export")
     args = parser.parse_args()
     if args.checkpoint:
-        weights = loading.read(args.checkpoint).weights
+        source = reading.read(args.checkpoint)
+        weights = source.weights
     else:
-        weights = weights_of(LanguageModel(hydra_jax.preset("base").model, rngs=nnx.Rngs(0)))
+        source = hydra_jax.preset("base", no_htm=True)
+        weights = weights_of(new_model(source, nnx.Rngs(0)))
+    roles = traverse_util.flatten_dict(abstract_model(source).roles)
 
     totals: dict[str, np.ndarray] = {}
     for keys, weight in traverse_util.flatten_dict(weights).items():
-        if not is_matrix(keys):
+        if not roles[keys].is_large:
             continue
         bits = np.asarray(weight).astype(BFLOAT16).view(np.uint16)
-        name, bits = (keys[-2], bits.T) if keys[-1] == "kernel" else (keys[-1], bits)
+        name, bits = (keys[-2], bits.T) if roles[keys] is Role.MATRIX else (keys[-1], bits)
         repeats = -(-LEAST_BYTES // bits.nbytes)
         packed, packing = timed(repeats, nf12.pack, bits)
         unpacked, unpacking = timed(repeats, nf12.unpack, packed, bits.shape)

@@ -13,9 +13,11 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from micro_run import before_batches
+
 from hydra_jax.cli import main, train
-from hydra_jax.data import Batches, OutageError
-from hydra_jax.training import loop
+from hydra_jax.data import OutageError
+from hydra_jax.training import trainer
 from hydra_jax.training.step import compile_step
 
 compiled = {}
@@ -23,27 +25,24 @@ train.EXIT_SECONDS = 3600  # This process goes on after a failure.
 
 
 def run(start):
-    def schedule(options, step, steps, real=loop.schedule):
+    def schedule(options, step, steps, real=trainer.schedule):
         if step == start.get("signal"):
             signal.raise_signal(signal.SIGTERM)
         return real(options, step, steps)
 
-    def lower_step(config, bos, placement):
+    def lower_step(config, placement):
         if placement not in compiled:
-            compiled[placement] = compile_step(config, bos, placement)
+            compiled[placement] = compile_step(config, placement)
         if "program" in start:
             Path(start["program"]).write_text(compiled[placement].as_text())
         return lambda: compiled[placement]
 
-    class Failing(Batches):
-        def __next__(self):
-            batch = super().__next__()
-            if batch.position["step"] == start.get("outage"):
-                raise OutageError("The Hub is out of reach.")
-            return batch
+    def outage(step):
+        if step == start.get("outage"):
+            raise OutageError("The Hub is out of reach.")
 
-    patches = mock.patch.multiple(loop, schedule=schedule, lower_step=lower_step, Batches=Failing)
-    with patches, contextlib.chdir(start.get("folder", ".")):
+    patches = mock.patch.multiple(trainer, schedule=schedule, lower_step=lower_step)
+    with patches, before_batches(outage), contextlib.chdir(start.get("folder", ".")):
         try:
             return main([*sys.argv[2:], *start.get("flags", [])])
         except SystemExit as stop:

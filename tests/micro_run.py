@@ -4,9 +4,13 @@ import dataclasses
 import json
 import random
 from pathlib import Path
+from unittest import mock
 
 import hydra_jax
+from hydra_jax.data.batches import ReadAhead
 from hydra_jax.htm import PoolerConfig, RetinaConfig
+from hydra_jax.storage import checkpoints
+from hydra_jax.training.step import state_shapes
 
 MICRO_MODEL = hydra_jax.ModelConfig(vocab_size=288, width=16, layers=1, mlp_width=16, head_size=16, state_size=8)
 # With 4 rows a step, it recalls 3 steps at a time, so a period is cut into spans of 3, 3 and 2.
@@ -52,6 +56,23 @@ def as_flags(config):
 def saved_steps(config):
     """It fails on anything else in the checkpoints' folder, such as a part of one."""
     return sorted(int(path.name) for path in Path(config.out, "checkpoints").iterdir())
+
+
+def load_state(config, step):
+    """A checkpoint's weights and optimizer, and its HTM."""
+    state = checkpoints.load(Path(config.out), step, state_shapes(config)._asdict())
+    return state, checkpoints.load_memory(Path(config.out), step, config)
+
+
+def before_batches(action):
+    """A patch that calls `action(step)` as a run takes each step's batch."""
+
+    def take(batches, real=ReadAhead.__next__):
+        batch, position, waited = real(batches)
+        action(position["step"])
+        return batch, position, waited
+
+    return mock.patch.object(ReadAhead, "__next__", take)
 
 
 def read_metrics(folder):

@@ -40,7 +40,7 @@ def changed_by(statement):
 
 changed = changed_by("import hydra_jax")
 import jax.experimental.mosaic.gpu  # JAX's own module sets MOSAIC_GPU_CUDA_ROOT.
-changed += changed_by("import hydra_jax.cli, hydra_jax.storage.conversion, hydra_jax.training.loop")
+changed += changed_by("import hydra_jax.cli, hydra_jax.storage.conversion, hydra_jax.training.trainer")
 """
 WAITING_AT_STEP_8 = """
 import time

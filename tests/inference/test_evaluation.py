@@ -21,7 +21,7 @@ from hydra_jax.data import Tokenizer
 from hydra_jax.inference import rows, scoring
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model import LanguageModel
-from hydra_jax.model.language_model import assemble, outline, weights_of
+from hydra_jax.model.abstract import Shape, abstract_model, assemble, weights_of
 from hydra_jax.training.validation import validate
 from pallas_kernels import backends
 
@@ -45,7 +45,7 @@ def tokenizer(model):
 @pytest.fixture(scope="module")
 def transformer(tokenizer):
     """A model that compiles quickly, with its weights on a device as `load` leaves them."""
-    graph, shapes = outline(dataclasses.replace(MICRO_MODEL, pattern="A", window=48, mlp_width=0))
+    graph, shapes, _ = abstract_model(Shape(dataclasses.replace(MICRO_MODEL, pattern="A", window=48, mlp_width=0)))
     rng = np.random.default_rng(0)
     weights = jax.device_put(jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape), shapes), jax.devices()[0])
     return TrainedModel(assemble(graph, weights, None), tokenizer, 32)
@@ -196,8 +196,9 @@ def test_scoring_lowers_for_cuda_on_the_pallas_kernels_without_all_the_logits(mo
     config = hydra_jax.preset("base")
     shape = dataclasses.replace(config.model, layers=1)
     codes = htm.state_shapes(config.htm, shape.vocab_size).codes
-    module = assemble(*outline(shape, config.htm, dtype="bfloat16", backend="pallas"), codes)
-    carry = jax.eval_shape(lambda module: (module.initial_states(8), module.initial_regions(8)), module)
+    graph, shapes, _ = abstract_model(Shape(shape, config.htm), dtype="bfloat16", backend="pallas")
+    module = assemble(graph, shapes, codes)
+    carry = jax.eval_shape(lambda module: module.initial_state(8), module)
     ids = np.zeros((8, config.length), np.int32)
     text = scoring._score_batch.trace(module, carry, ids, ids == 0, ids).lower(lowering_platforms=("cuda",)).as_text()
     assert "custom_call @mosaic_gpu" in text

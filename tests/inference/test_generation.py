@@ -21,6 +21,7 @@ from hydra_jax.inference.continuation import continuations
 from hydra_jax.inference.sampling import Sampler, gumbel_rows
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model import LanguageModel
+from hydra_jax.model.roles import narrowed
 from hydra_jax.runtime.compilation import REPEATABLE
 
 PROMPT = "the state carries what each"
@@ -42,8 +43,8 @@ def stepped_logits(module, context, tokens, bos):
     """The logits after the context's newest token, and after each of `tokens` but the last."""
 
     def advance(context, token):
-        logits, states, regions = generation.step(module, context)
-        return generation.Context(token, token == bos, states, regions), logits
+        logits, state = generation.step(module, context)
+        return generation.Context(token, token == bos, state), logits
 
     return jax.lax.scan(advance, context, tokens.T)[1].swapaxes(0, 1)
 
@@ -52,7 +53,7 @@ def distances(module, tokens, bos, lengths, steps):
     """The total variation from one whole pass, after a prefill of each row's own length and at each step from there."""
     whole = np.asarray(jax.jit(LanguageModel.__call__, compiler_options=REPEATABLE)(module, tokens, tokens == bos))
     spans = [(row, slice(length - 1, length - 1 + steps)) for row, length in enumerate(lengths)]
-    narrow = generation.narrowed(module)
+    narrow = narrowed(module, module.dtype)
     context = generation.prefill(narrow, [row[:length] for row, length in zip(tokens, lengths, strict=True)], bos)
     stepped = stepped_logits(narrow, context, np.stack([tokens[:, 1:][span] for span in spans]), bos)
     return np.abs(jax.nn.softmax(stepped) - jax.nn.softmax(np.stack([whole[span] for span in spans]))).sum(-1) / 2
@@ -90,7 +91,7 @@ def test_they_agree_on_every_backend_of_a_gpu(backend):
 
 def test_only_the_matrices_are_narrowed():
     module = nnx.eval_shape(lambda: random_bfloat16_model("auto"))
-    leaves = jax.tree.leaves_with_path(jax.eval_shape(generation.narrowed, module))
+    leaves = jax.tree.leaves_with_path(jax.eval_shape(lambda module: narrowed(module, module.dtype), module))
     narrow = [jax.tree_util.keystr(path) for path, leaf in leaves if leaf.dtype == jnp.bfloat16]
     assert len(narrow) == 2 + 2 * 4  # The embedding and the head, and each block's four.
     assert not re.search("bias|norm|readout", "".join(narrow))

@@ -6,9 +6,9 @@ import pytest
 
 import hydra_jax
 from hydra_jax import HydraError
-from hydra_jax.data import Tokenizer
+from hydra_jax.data import TokenBatch, Tokenizer
 from hydra_jax.inference.trained_model import TrainedModel
-from hydra_jax.model.language_model import outline, weights_of
+from hydra_jax.model.abstract import Shape, abstract_model, weights_of
 from hydra_jax.runtime.sharding import ONE_DEVICE
 from hydra_jax.training.validation import token_losses
 
@@ -48,8 +48,11 @@ def test_the_losses_agree_with_the_logits_where_the_memory_votes(model):
     tokens[0, 30] = model.tokenizer.bos_id
     wanted = -np.take_along_axis(np.asarray(model.logits(tokens))[:, :-1], tokens[:, 1:, None], -1)[..., 0]
     module = model.module
-    graph, _ = outline(module.config, module.branch)
-    losses = token_losses(graph, weights_of(module), module.codes, tokens, model.tokenizer.bos_id, ONE_DEVICE)
+    graph, batch = (
+        abstract_model(Shape(module.config, module.branch)).graph,
+        TokenBatch.of_text(tokens, model.tokenizer.bos_id),
+    )
+    losses = token_losses(graph, weights_of(module), module.codes, batch, ONE_DEVICE)
     np.testing.assert_allclose(losses, wanted, atol=1e-5)
 
 

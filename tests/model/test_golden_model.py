@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import hydra_jax
-from hydra_jax.model.language_model import outline
+from hydra_jax.model.abstract import abstract_model
 from hydra_jax.storage import model_folder
 from hydra_jax.storage.mamba_ssm import to_state_dict
 
@@ -27,7 +27,7 @@ def test_logits_loss_and_gradients_match_the_official_model(name, mixer_weights,
         imports.append(hydra_jax.import_checkpoint(source, source / "import"))
     assert len({(folder / "checksums.json").read_text() for folder in imports}) == 1
     stored = model_folder.read(imports[0])
-    graph, _ = outline(stored.model)
+    graph = abstract_model(stored).graph
 
     def loss_and_logits(weights):
         model = nnx.merge(graph, weights)

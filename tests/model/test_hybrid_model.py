@@ -11,8 +11,9 @@ from flax import nnx
 from micro_run import MICRO_MODEL
 
 from hydra_jax.model import LanguageModel, Mamba3
-from hydra_jax.model.language_model import outline, scan_layout, weights_of
-from hydra_jax.training.optimizer import roles
+from hydra_jax.model.abstract import Shape, abstract_model, weights_of
+from hydra_jax.model.block import scan_layout
+from hydra_jax.training.optimizer import GROUPS
 
 OPTIONS = {"rank": 2, "groups": 2, "decay": "softplus", "output_norm": True, "rope_fraction": 1.0}
 CONFIG = dataclasses.replace(MICRO_MODEL, layers=2, pattern="MA", window=7, head_size=8, **OPTIONS)
@@ -25,12 +26,12 @@ features_of = quick_jit(LanguageModel.features)
 
 def random_weights(config):
     rng = np.random.default_rng(0)
-    return jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape).astype(x.dtype), outline(config)[1])
+    return jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape).astype(x.dtype), abstract_model(Shape(config)).shapes)
 
 
 @pytest.fixture(scope="module")
 def model():
-    return nnx.merge(outline(CONFIG)[0], random_weights(CONFIG))
+    return nnx.merge(abstract_model(Shape(CONFIG)).graph, random_weights(CONFIG))
 
 
 def test_a_whole_pass_pieces_and_steps_agree_in_any_order(model):
@@ -46,7 +47,7 @@ def test_a_whole_pass_pieces_and_steps_agree_in_any_order(model):
 
 
 def test_states_keep_their_shapes_and_dtypes_with_rows_first(model):
-    model = nnx.merge(outline(CONFIG, dtype="bfloat16")[0], weights_of(model))
+    model = nnx.merge(abstract_model(Shape(CONFIG), dtype="bfloat16").graph, weights_of(model))
     first = jax.eval_shape(lambda: model.initial_states(3))
     assert {leaf.shape[0] for leaf in jax.tree.leaves(first)} == {3}
     assert jax.eval_shape(LanguageModel.features, model, TOKENS, STARTS, first)[1] == first
@@ -60,13 +61,13 @@ def test_the_options_start_as_in_the_official_module():
 
 
 def test_muon_takes_every_matrix_of_attention_and_no_mimo_vector():
-    blocks = roles(outline(CONFIG)[1])["blocks"]
+    blocks = jax.tree.map(GROUPS.get, abstract_model(Shape(CONFIG)).roles)["blocks"]
     assert jax.tree.leaves(blocks[1]["mixer"]) == ["hidden"] * 4
     assert blocks[0]["mixer"]["mimo_x"] == "other"
 
 
 def test_without_an_mlp_a_block_is_its_mixer(model):
-    graph, shapes = outline(dataclasses.replace(CONFIG, mlp_width=0))
+    graph, shapes, _ = abstract_model(Shape(dataclasses.replace(CONFIG, mlp_width=0)))
     assert all(set(block) == {"mixer", "mixer_norm"} for block in shapes["blocks"].values())
     full = weights_of(model)
     silent = jax.tree.map_with_path(lambda path, x: np.asarray(x) * ("down" not in jax.tree_util.keystr(path)), full)
@@ -81,7 +82,7 @@ def test_remat_saves_less_and_gives_the_same_gradients():
     for remat in ("none", "mlp", "block"):
 
         def loss(weights, remat=remat):
-            features, _ = nnx.merge(outline(config, remat=remat)[0], weights).features(TOKENS, STARTS)
+            features, _ = nnx.merge(abstract_model(Shape(config), remat=remat).graph, weights).features(TOKENS, STARTS)
             return jnp.sin(features).mean()
 
         gradients[remat] = quick_jit(jax.grad(loss))(weights)

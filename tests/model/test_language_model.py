@@ -10,7 +10,7 @@ from micro_run import MICRO_MODEL
 import hydra_jax
 from hydra_jax import ModelConfig
 from hydra_jax.model import LanguageModel
-from hydra_jax.model.language_model import outline, weights_of
+from hydra_jax.model.abstract import Shape, abstract_model, weights_of
 from hydra_jax.model.layers import GatedMLP, RMSNorm
 from hydra_jax.model.size import flops_per_token, parameter_count
 
@@ -42,9 +42,10 @@ def test_a_packed_document_gets_the_logits_it_has_alone(model):
 
 
 def test_bfloat16_computes_narrow_and_stays_close(model):
-    narrow = nnx.merge(outline(CONFIG, dtype="bfloat16")[0], weights_of(model))
+    graph, shapes, _ = abstract_model(Shape(CONFIG), dtype="bfloat16")
+    narrow = nnx.merge(graph, weights_of(model))
     assert jax.eval_shape(lambda: narrow.features(TOKENS, None)[0]).dtype == jnp.bfloat16
-    assert {leaf.dtype for leaf in jax.tree.leaves(outline(CONFIG, dtype="bfloat16")[1])} == {np.dtype("float32")}
+    assert {leaf.dtype for leaf in jax.tree.leaves(shapes)} == {np.dtype("float32")}
     found, wanted = logits_of(narrow, TOKENS, NO_STARTS), logits_of(model, TOKENS, NO_STARTS)
     assert 0 < np.linalg.norm(found - wanted) / np.linalg.norm(wanted) < 2e-2
 
@@ -63,7 +64,7 @@ def test_the_head_starts_at_a_standard_deviation_of_two_hundredths(model):
 def test_base_has_the_official_shape():
     base = hydra_jax.preset("base").model
     official = dataclasses.replace(base, vocab_size=128_256, tie_embeddings=True)
-    assert round(parameter_count(official) / 1e6, 1) == 186.8  # state-spaces/mamba3-siso-187m
+    assert round(parameter_count(Shape(official)) / 1e6, 1) == 186.8  # state-spaces/mamba3-siso-187m
     matmul_weights = 12 * 768 * (3432 + 1536 + 3072 + 1536) + 768 * 65_536
     assert flops_per_token(base) == 6 * matmul_weights + 12 * 12 * 24 * 64 * 128
 
@@ -76,14 +77,15 @@ def test_base_has_the_official_shape():
     ],
 )
 def test_mimo_has_the_official_size(shape, millions):
-    assert round(parameter_count(ModelConfig(vocab_size=128_256, tie_embeddings=True, **shape)) / 1e6, 1) == millions
+    config = ModelConfig(vocab_size=128_256, tie_embeddings=True, **shape)
+    assert round(parameter_count(Shape(config)) / 1e6, 1) == millions
 
 
 def test_the_size_follows_the_pattern_the_window_and_the_options():
     config = ModelConfig(vocab_size=10, width=64, layers=3, mlp_width=0, pattern="MA", window=3, rank=2, groups=2)
     mamba, attention = 64 * (2 * 128 + 2 * 2 * 2 * 128 + 3 * 2 + 32) + 128 * 64, 4 * 64 * 64
     small = 2 * 2 + 2 * 2 * 2 * 128 + 2 * 128 + 3 * 2 * 2 * 64
-    assert parameter_count(config) == 2 * (mamba + small) + attention + 4 * 64 + 2 * 10 * 64
+    assert parameter_count(Shape(config)) == 2 * (mamba + small) + attention + 4 * 64 + 2 * 10 * 64
     without_keys = 6 * (2 * mamba + attention + 10 * 64) + 2 * 12 * 2 * 128 * 128
     for length, visible in ((2, [1, 2]), (None, [1, 2, 3]), (6, [1, 2, 3, 3, 3, 3])):
         assert flops_per_token(config, length) == without_keys + 12 * 64 * np.mean(visible)

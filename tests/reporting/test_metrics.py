@@ -14,6 +14,7 @@ from hydra_jax import HydraError
 from hydra_jax.reporting import metrics, monitor, plot
 from hydra_jax.reporting.display import Display
 from hydra_jax.runtime import hardware
+from hydra_jax.storage import metrics_file
 from hydra_jax.storage.checkpoint_folder import Status
 from hydra_jax.storage.run_folder import Record, to_json
 from hydra_jax.training.feed import Wait
@@ -54,12 +55,12 @@ def speeds(folder, monkeypatch, *, stalls=(), pauses=(), saves=(), first=STEP_SE
     monkeypatch.setattr(monitor, "time", world)
     monkeypatch.setattr(monitor, "ThreadPoolExecutor", lambda _: world)
     monkeypatch.setattr(hardware, "peak_flops", lambda device: 1e12)
-    file = metrics.MetricsFile(folder / "metrics.jsonl", 0)
+    file = metrics_file.MetricsFile(folder / "metrics.jsonl", 0)
     file.listeners.append(lambda line: world.sleep(line["step"] in pauses))
     watcher = monitor.Monitor(Record(config, 12, {}, None), file, Display(quiet=True), 0.0, Status())
     for step in range(1, 13):
         result = world.launch(first if step == 1 else STEP_SECONDS)
-        watcher.add(monitor.Launched(step, {"loss": result, "grad_norm": 1.0}, 1.0, Wait()))
+        watcher.add(monitor.Launched(step, {"loss": result, "grad_norm": 1.0}, 1.0, *Wait()))
         if step in (*saves, 12):
             watcher.wait()
             world.sleep(5)
@@ -93,13 +94,13 @@ def line(step, **changes):
 
 @pytest.mark.parametrize("block", [1, 100, 1000])
 def test_a_resume_keeps_the_bytes_up_to_its_step(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(metrics, "BLOCK_BYTES", block)
+    monkeypatch.setattr(metrics_file, "BLOCK_BYTES", block)
     path, lines = tmp_path / "metrics.jsonl", [line(step) for step in range(1, 7)]
     for step in range(8):
         path.write_bytes(b"".join(lines) + b'\0\0\n[1]\n{"step": "x"}\n' + line(7)[:-1])
-        metrics.MetricsFile(path, step)
+        metrics_file.MetricsFile(path, step)
         assert path.read_bytes() == b"".join(lines[:step])
-        assert metrics.last_line(path) == (json.loads(lines[:step][-1]) if step else {})
+        assert metrics_file.last_line(path) == (json.loads(lines[:step][-1]) if step else {})
 
 
 @pytest.mark.parametrize("block", [1, 400, 10_000])
@@ -126,12 +127,13 @@ def test_the_summary_weighs_lines_by_their_time_and_skips_garbled_ones(tmp_path,
 
 
 def test_a_long_file_is_never_in_memory_and_its_plot_is_averaged(tmp_path, monkeypatch):
-    monkeypatch.setattr(metrics, "BLOCK_BYTES", 1 << 14)
+    for reader in (metrics, metrics_file):
+        monkeypatch.setattr(reader, "BLOCK_BYTES", 1 << 14)
     (path := tmp_path / "metrics.jsonl").write_bytes(b"".join(line(step, loss=step) for step in range(1, 20_001)))
     metrics.figures(path)  # Arrow imports modules at its first use.
     tracemalloc.start()
     try:
-        metrics.MetricsFile(path, 20_000)
+        metrics_file.MetricsFile(path, 20_000)
         tokens = metrics.figures(path, (curves := plot.Curves(20_000)).add)["tokens"]
         peak = tracemalloc.get_traced_memory()[1]
     finally:

@@ -16,21 +16,22 @@ import numpy as np
 import pytest
 from jax.interpreters import partial_eval
 from jax.sharding import PartitionSpec
+from lowering_cases import assert_the_layers_share_the_fused_kernels
 from micro_run import as_flags, exact_metrics, micro_config
-from test_train_step import assert_the_layers_share_the_fused_kernels
 
 import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.cli import main
 from hydra_jax.config.mesh import Request, card_of, mesh_shape
 from hydra_jax.htm import lookahead
+from hydra_jax.model.abstract import abstract_model
 from hydra_jax.model.size import parameter_count
 from hydra_jax.runtime import devices, sharding
 from hydra_jax.runtime.cluster import find_cluster
 from hydra_jax.runtime.sharding import ROWS, WHOLE, Placement
 from hydra_jax.training import start
 from hydra_jax.training.dry_run import _memory
-from hydra_jax.training.step import state_shapes, trace_step
+from hydra_jax.training.step import input_shapes, state_shapes, trace_step
 from pallas_kernels import backends
 
 
@@ -121,7 +122,7 @@ def test_matrices_and_their_moments_are_split_along_an_axis_that_divides():
     for name, spec in {"up.kernel": rows, "down.kernel": columns, "head": columns, "B_bias": WHOLE}.items():
         found = [value for key, value in specs.items() if key.endswith(name)]
         assert len(found) >= 2 and set(found) == {spec}, name
-    assert set(jax.tree.leaves(Placement.abstract((1, 7)).specs(state))) == {WHOLE}
+    assert set(jax.tree.leaves(Placement.abstract((1, 7)).specs(state, abstract_model(config).large))) == {WHOLE}
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -141,14 +142,14 @@ def test_the_base_step_and_its_branch_lower_for_eight_h200s():
     vocab = config.model.vocab_size
     memory = placement.shapes(hydra_jax.htm.state_shapes(config.htm, vocab), WHOLE)
     fingerprints = placement.shapes(jax.ShapeDtypeStruct((vocab, config.htm.retina.bits), "u2"), WHOLE)
-    tokens = placement.shapes(jax.ShapeDtypeStruct((config.batch, config.length + 1), "i4"), ROWS)
+    tokens, starts, _ = placement.shapes(input_shapes(config, config.batch)[0], ROWS)
     with backends.assuming("H200", (9, 0)):
-        step = trace_step(config, vocab - 1, placement)
-        recall, learn, _ = lookahead._programs(config.htm, vocab - 1, "auto", tokens.sharding)
+        step = trace_step(config, placement)
+        recall, learn, _ = lookahead._programs(config.htm, "auto", tokens.sharding)
         traces = step, learn.trace(memory, fingerprints)
         program, learning = (traced.lower(lowering_platforms=("cuda",)).as_text() for traced in traces)
         # Lowering a Triton call takes JAX's CUDA plugin. This is its first step, which jax-triton alone gets wrong.
-        recalling = recall.trace(memory.codes, memory.counts, [tokens] * 2).jaxpr.jaxpr
+        recalling = recall.trace(memory.codes, memory.counts, [(tokens, starts)] * 2).jaxpr.jaxpr
         recalling = str(partial_eval.dce_jaxpr(recalling, [True] * len(recalling.outvars))[0])
     assert "mhlo.num_partitions = 8" in program
     assert_the_layers_share_the_fused_kernels(program)
@@ -164,8 +165,8 @@ def test_the_base_step_and_its_branch_lower_for_eight_h200s():
 @pytest.mark.parametrize(("name", "papers"), [("440m", 443.0e6), ("880m", 892.8e6), ("1.5b", 1494.7e6)])
 def test_the_large_presets_have_the_papers_sizes(name, papers):
     """The paper's models tie a vocabulary of 128,256, which is 2,816 rows fewer than two of 65,536."""
-    model = hydra_jax.preset(name).model
-    assert parameter_count(model) - 2816 * model.width == pytest.approx(papers, abs=0.05e6)
+    config = hydra_jax.preset(name, no_htm=True)
+    assert parameter_count(config) - 2816 * config.model.width == pytest.approx(papers, abs=0.05e6)
 
 
 def test_a_dry_run_counts_what_moves_and_touches_nothing(tmp_path, monkeypatch, capsys):
@@ -181,7 +182,7 @@ def test_a_dry_run_counts_what_moves_and_touches_nothing(tmp_path, monkeypatch, 
     rest = sum(weight.size for weight in jax.tree.leaves(weights)) - split
     sent = {name: mib * 2**20 for name, mib in plan.sent_per_device_and_step_mib.items()}
     assert sent["gathering weights"] == 2 * 4 * split * 3 / 4  # Two passes, in float32, on a ring of four.
-    # The count of scored tokens, the loss, the gate and the anomaly are summed too, and the norm over fsdp.
+    # The targets' weights, the loss, the gate and the anomaly are summed too, and the norm over fsdp.
     assert sent["summing gradients"] == sent["gathering weights"] + 4 * split / 4 + 8 * (rest + 4) * 7 / 8 + 8 * 3 / 4
     assert plan.memory_per_device_gib["weights"] * 2**30 == 4 * (split / 4 + rest)
     assert (plan.tokens_per_step, plan.sharding["head"]) == (16 * 32, "[288, 16] -> [72, 16]")

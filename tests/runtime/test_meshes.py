@@ -18,19 +18,26 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from micro_run import as_flags, exact_metrics, micro_config, saved_steps
+from micro_run import as_flags, exact_metrics, load_state, micro_config, saved_steps
 
 import hydra_jax
-from hydra_jax.model.language_model import outline
+from hydra_jax.model.abstract import abstract_model
 from hydra_jax.runtime import compilation
 from hydra_jax.storage import checkpoints
 
 STEPS = 14
+HOST = Path(__file__).parents[1] / "mesh_host.py"
 
 
 def launch(config, starts, *flags):
     compilation.enable_cache()
-    command = [sys.executable, Path(__file__).with_name("mesh_host.py"), json.dumps(starts), *as_flags(config), *flags]
+    command = [
+        sys.executable,
+        HOST,
+        json.dumps(starts),
+        *as_flags(config),
+        *flags,
+    ]
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # LLVM's, which take far longer than these few steps.
@@ -85,7 +92,7 @@ def relay(micro_corpus, tmp_path_factory):
 def assert_same_to_rounding(config, alone):
     for line, wanted in zip(exact_metrics(config.out), exact_metrics(alone.out), strict=True):
         assert line == pytest.approx(wanted, rel=1e-4)
-    (state, memory), (wanted, wanted_memory) = (checkpoints.load_state(Path(c.out), STEPS, c) for c in (config, alone))
+    (state, memory), (wanted, wanted_memory) = (load_state(run, STEPS) for run in (config, alone))
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-3), state, wanted)
     jax.tree.map(np.testing.assert_array_equal, memory, wanted_memory)
     assert checkpoints.load_position(Path(config.out), STEPS) == checkpoints.load_position(Path(alone.out), STEPS)
@@ -142,7 +149,7 @@ def test_only_the_first_host_reports(relay):
 
 def test_the_compiled_step_moves_only_weights_and_their_gradients(relay):
     """Each array that a collective gives has the size of a weight, of a part of one, or of one for Muon."""
-    sizes = {leaf.size for leaf in jax.tree.leaves(outline(relay.config.model, relay.config.htm)[1])}
+    sizes = {leaf.size for leaf in jax.tree.leaves(abstract_model(relay.config).shapes)}
     moves = re.findall(
         r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-\w+)[-\w]*\(", relay.program.read_text()
     )

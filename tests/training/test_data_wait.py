@@ -8,7 +8,8 @@ import pytest
 from micro_run import micro_config, read_metrics
 
 from hydra_jax import htm
-from hydra_jax.data import Batches, make_tokenizer, open_corpus
+from hydra_jax.data import dataset, make_tokenizer, open_corpus
+from hydra_jax.data.batches import read_ahead
 from hydra_jax.reporting import monitor
 from hydra_jax.reporting.display import Display
 from hydra_jax.reporting.metrics import figures
@@ -23,18 +24,18 @@ CONFIG = micro_config("", "", log_every=1)
 
 
 def test_a_spans_reading_is_charged_to_its_first_step():
-    batch, fingerprints = synthetic.batch(CONFIG, 287), synthetic.fingerprints(CONFIG)
-    batches = (batch._replace(waited=2.0**index) for index in range(99))
+    batch, fingerprints = synthetic.batch(CONFIG), synthetic.fingerprints(CONFIG)
+    batches = ((batch, {}, 2.0**index) for index in range(99))
     memory = htm.initial_state(CONFIG.htm, fingerprints)
-    inputs = feed(batches, CONFIG, memory, fingerprints, steps=range(1, 6), bos=287)
+    inputs = feed(batches, CONFIG, memory, fingerprints, steps=range(1, 6))
     assert [fed.wait.seconds for fed in inputs] == [1 + 2 + 4, 0, 0, 8 + 16, 0]
-    assert next(batches).waited == 32  # Nothing was read past the last step.
+    assert next(batches)[2] == 32  # Nothing was read past the last step.
 
 
 def test_a_whole_span_is_ready_before_it_is_asked_for(micro_corpus):
     corpus, ready = open_corpus(micro_config(micro_corpus, "")), threading.Semaphore(0)
     tokenizer = make_tokenizer(corpus, 288)
-    with Batches(corpus, tokenizer, rows=4, length=32, steps=1, burst=16, place=lambda rows: ready.release()):
+    with read_ahead(dataset(corpus, tokenizer, rows=4, length=32, steps=1), None, lambda _: ready.release(), burst=16):
         assert all(ready.acquire(timeout=60) for _ in range(16))
 
 
@@ -48,7 +49,7 @@ def test_only_reading_that_outlasts_the_running_step_counts(tmp_path, monkeypatc
     ends_and_waits = [(1, Wait()), (2, Wait(0.9, 0.95)), (6, Wait(3.9, 5)), (8, Wait(0.5, 7))]
     for step, (end, wait) in enumerate(ends_and_waits, 1):
         now = end
-        watcher.add(monitor.Launched(step, {"loss": one, "grad_norm": one}, 1.0, wait))
+        watcher.add(monitor.Launched(step, {"loss": one, "grad_norm": one}, 1.0, *wait))
         watcher.wait()
     assert [line["data_wait"] for line in read_metrics(tmp_path)] == [0, 0, 3 / 4, 0.5 / 2]
     summary = figures(tmp_path / "metrics.jsonl")

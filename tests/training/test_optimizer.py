@@ -8,8 +8,9 @@ import pytest
 from micro_run import MICRO_MODEL
 
 from hydra_jax import OptimizerConfig, preset
-from hydra_jax.model.language_model import outline
-from hydra_jax.training.optimizer import make_optimizer, orthogonalize, roles, schedule
+from hydra_jax.model import Role
+from hydra_jax.model.abstract import Shape, abstract_model
+from hydra_jax.training.optimizer import GROUPS, make_optimizer, orthogonalize, schedule
 
 
 def random_like(shapes, seed):
@@ -17,13 +18,17 @@ def random_like(shapes, seed):
     return jax.tree.map(lambda x: rng.normal(size=x.shape).astype("f4"), shapes)
 
 
+def groups(model):
+    return jax.tree.map(GROUPS.get, abstract_model(Shape(model)).roles)
+
+
 def test_only_hidden_matrices_go_to_muon():
-    found = roles(outline(MICRO_MODEL)[1])
+    found = groups(MICRO_MODEL)
     named = {jax.tree_util.keystr(p, simple=True, separator="."): role for p, role in jax.tree.leaves_with_path(found)}
     hidden = ("mixer.in_proj", "mixer.out_proj", "mlp.up", "mlp.down")
     wanted = {f"blocks.0.{name}.kernel": "hidden" for name in hidden} | {"embedding": "embedding", "head": "head"}
     assert {name: role for name, role in named.items() if role != "other"} == wanted
-    assert roles(outline(dataclasses.replace(MICRO_MODEL, tie_embeddings=True))[1])["embedding"] == "head"
+    assert groups(dataclasses.replace(MICRO_MODEL, tie_embeddings=True))["embedding"] == "head"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -50,8 +55,9 @@ def test_hidden_matrices_follow_the_rule_of_optax(name):
         _, state = optimizer.update(random_like(weights, 1), optimizer.init(weights), weights)
         return optimizer.update(random_like(weights, 2), state, weights)[0]
 
+    roles = jax.tree.map(lambda _: Role.MATRIX, weights)
     with jax.default_matmul_precision("highest"):
-        found = jax.jit(lambda: second_update(make_optimizer(preset("tiny", optimizer=options))))()
+        found = jax.jit(lambda: second_update(make_optimizer(preset("tiny", optimizer=options), roles)))()
         wanted = jax.jit(lambda: second_update(reference))()
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), found, wanted)
 

@@ -67,7 +67,7 @@ def test_a_budget_that_repeats_a_subset_is_warned_of_before_the_first_step(hub, 
         raise KeyboardInterrupt
 
     publish_nemotron(hub, tmp_path, 60)
-    monkeypatch.setattr("hydra_jax.training.loop.lower_step", interrupt)
+    monkeypatch.setattr("hydra_jax.training.trainer.lower_step", interrupt)
     assert main(as_flags(micro_config("nemotron", tmp_path / "run", steps=250))) == 130
     warned = [name for name in SUBSETS if any(name in line and "will repeat" in line for line in caplog.messages)]
     assert "Multiple-Choice" in warned
