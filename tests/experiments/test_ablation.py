@@ -1,4 +1,4 @@
-"""The parts of benchmarks/ablation.py that decide its figures. Its training is too slow to compile here."""
+"""What decides the figures of experiments/ablation.py."""
 
 import itertools
 import json
@@ -6,10 +6,13 @@ import math
 
 import numpy as np
 import pytest
+from micro_run import micro_config
 
-from benchmarks import ablation, ablation_ngram, parity, recall_tasks
-from benchmarks.ablation_arms import CPU, Setup, arms_of
-from benchmarks.ablation_runs import repeated_bigrams
+from experiments import ablation, ngram_cache, parity, recall_tasks
+from experiments.ablation_arms import CPU, GPU, NGRAM_CACHE, Setup, arms_of
+from experiments.ablation_runs import Runner, repeated_bigrams
+from hydra_jax import data
+from hydra_jax.htm import lookahead
 from hydra_jax.model.size import parameter_count
 
 BOS = 0
@@ -22,7 +25,7 @@ def document_until(row, t):
 
 
 def test_the_ngram_cache_votes_for_the_latest_exact_matches():
-    found = [np.asarray(part) for part in ablation_ngram.recall(ROWS, BOS, 8)]
+    found = [np.asarray(part) for part in ngram_cache.recall(data.TokenBatch.of_text(ROWS, BOS), 8)]
     for row, t in np.ndindex(ROWS[:, :-1].shape):
         text, matches = document_until(ROWS[row], t), []
         for s in reversed(range(len(text) - 1)):
@@ -61,10 +64,21 @@ def test_the_recall_tasks_can_be_solved_only_from_their_distance():
     assert all(row[0] == BOS and BOS not in row[-64 - recall_tasks.SPAN :] for row in rows)
 
 
-@pytest.mark.parametrize("setup", [Setup(), CPU], ids=["gpu", "cpu"])
+@pytest.mark.parametrize("setup", [GPU, CPU], ids=["gpu", "cpu"])
 def test_the_arms_are_of_equal_size(setup):
-    backbone, *others = (parameter_count(arm.model, arm.memory) for arm in arms_of(setup).values())
+    backbone, *others = (parameter_count(arm) for arm in arms_of(setup).values())
     assert others == pytest.approx([backbone] * 5, rel=0.01)
+
+
+def test_the_cache_arm_learns_and_never_runs_the_htm(micro_corpus, monkeypatch):
+    monkeypatch.delattr(lookahead, "with_recall")
+    setup = Setup(config=micro_config(micro_corpus, "unused"), distances=(32,), probe_rows=2)
+    runner = Runner(setup, {NGRAM_CACHE: setup.config}, data.open_corpus(setup.config))
+    still, learnt = (runner(NGRAM_CACHE, rate, 0, 0.5, True) for rate in (1e-9, 0.03))
+    assert learnt["bpb"] < still["bpb"] / 2
+    assert still["bpb_repeated"] < still["bpb"] < still["bpb_new"]
+    assert still["copying"][0] > 0.5
+    assert 0 <= runner.tokens / 2 - learnt["tokens"] < setup.config.tokens_per_step
 
 
 def test_parity_is_counted_from_each_start():
@@ -121,7 +135,7 @@ def test_it_tunes_evens_out_the_time_and_resumes(micro_corpus, tmp_path, monkeyp
 
     with pytest.raises(SystemExit, match="was made with other learning_rates: choose another --out"):
         ablation.main([*flags, "--learning-rates", "0.1"])
-    for stored, message in ((json.dumps({"format": 2}), "has format 2"), ("[", "is damaged")):
+    for stored, message in ((json.dumps({"format": 1}), "has format 1"), ("[", "is damaged")):
         (tmp_path / "results.json").write_text(stored)
         with pytest.raises(SystemExit, match=message):
             ablation.main(flags)

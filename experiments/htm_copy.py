@@ -1,4 +1,4 @@
-"""A run's loss on random tokens, and on the same tokens straight after: `python benchmarks/htm_copy.py RUN`."""
+"""A run's loss on random tokens, and on the same tokens straight after: `python experiments/htm_copy.py RUN`."""
 
 import argparse
 import json

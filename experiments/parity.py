@@ -1,6 +1,7 @@
-"""Trains one Mamba-3 layer on the parity of up to 160 bits, and tests it on 256: `python benchmarks/parity.py`.
+"""Trains one Mamba-3 layer on the parity of up to 160 bits, and tests it on 256: `python experiments/parity.py`.
 
 It does so with the rotation and without, for each learning rate and seed, and prints a line for each run.
+It has a step of its own, since its labels are not the next tokens.
 """
 
 import argparse
@@ -18,7 +19,8 @@ import optax
 from flax import nnx
 
 from hydra_jax import ModelConfig
-from hydra_jax.model.language_model import LanguageModel, outline, weights_of
+from hydra_jax.model import LanguageModel
+from hydra_jax.model.abstract import Shape, abstract_model, weights_of
 from hydra_jax.runtime import compilation
 
 BOS = 2
@@ -51,7 +53,7 @@ def pack_strings(rng, rows, length):
 
 def make_run(config, steps, rows):
     """A function from a learning rate and a seed to that run's results. All its calls share their programs."""
-    graph, _ = outline(config)
+    graph = abstract_model(Shape(config)).graph
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.95))
     progress = np.arange(steps) / steps
     schedule = np.minimum(progress / 0.02, 1) * np.minimum((1 - progress) / 0.5, 1) ** 2

@@ -3,7 +3,8 @@
 import math
 import statistics
 
-from benchmarks.recall_tasks import TASKS
+from experiments.recall_tasks import TASKS
+from experiments.results import best_rate, spread, table
 
 
 def markdown(settings, runs, parameters):
@@ -19,9 +20,9 @@ def markdown(settings, runs, parameters):
                 column = {key: [run[key] for run in found] for key in found[0]}
                 change = statistics.fmean(column["bpb"]) / statistics.fmean(backbone) - 1 if backbone else math.nan
                 yield [
-                    *(name, len(found), f"{found[0]['tokens']:,}", _spread(column["seconds"], 2)),
-                    *(_spread(column["bpb"], 4), f"{change:+.2%}"),
-                    *(_spread(column["bpb_repeated"], 4), _spread(column["bpb_new"], 4)),
+                    *(name, len(found), f"{found[0]['tokens']:,}", spread(column["seconds"], 2)),
+                    *(spread(column["bpb"], 4), f"{change:+.2%}"),
+                    *(spread(column["bpb_repeated"], 4), spread(column["bpb_new"], 4)),
                 ]
 
     def tuning():
@@ -35,7 +36,7 @@ def markdown(settings, runs, parameters):
     def recall(task):
         for name in parameters:
             if found := [run[task] for run in of("equal tokens", name)]:
-                yield [name, *(_spread([100 * share for share in seeds], 0) for seeds in zip(*found, strict=True))]
+                yield [name, *(spread([100 * share for share in seeds], 0) for seeds in zip(*found, strict=True))]
 
     header = [
         "Arm",
@@ -48,33 +49,17 @@ def markdown(settings, runs, parameters):
         "Others",
     ]
     sections = {
-        "At equal tokens": _table(header, comparison("equal tokens")),
-        "At equal time": _table(header, comparison("equal time")),
+        "At equal tokens": table(header, comparison("equal tokens")),
+        "At equal time": table(header, comparison("equal time")),
         **{
-            f"{task.capitalize()}: % right, by distance": _table(["Arm", *settings["distances"]], recall(task))
+            f"{task.capitalize()}: % right, by distance": table(["Arm", *settings["distances"]], recall(task))
             for task in TASKS
         },
-        "Bits per byte, by learning rate": _table(["Arm", "Parameters", *settings["learning_rates"], "Best"], tuning()),
+        "Bits per byte, by learning rate": table(["Arm", "Parameters", *settings["learning_rates"], "Best"], tuning()),
     }
     backends = ", ".join(f"{op} on {name}" for op, name in settings["backends"].items())
     opening = (
         f"Device: {settings['device']}, with {backends}. Figures are means over seeds, with the standard deviation.\n"
         f"{runs[0]['repeated_share']:.1%} of the validation tokens complete a repeated bigram.\n"
     )
-    return opening + "".join(f"\n## {title}\n\n{table}" for title, table in sections.items())
-
-
-def best_rate(runs):
-    """The learning rate of the best run. One that diverged is the worst."""
-    return min(runs, key=lambda run: math.inf if math.isnan(run["bpb"]) else run["bpb"])["learning_rate"]
-
-
-def _spread(values, digits):
-    mean = f"{statistics.fmean(values):.{digits}f}"
-    has_spread = len(values) > 1 and all(map(math.isfinite, values))
-    return f"{mean} ± {statistics.stdev(values):.{digits}f}" if has_spread else mean
-
-
-def _table(header, rows):
-    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
-    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
+    return opening + "".join(f"\n## {title}\n\n{text}" for title, text in sections.items())

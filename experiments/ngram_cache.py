@@ -1,25 +1,37 @@
 """A plain n-gram cache that stands in the HTM's place: the same votes, from exact matches."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 
 from hydra_jax.htm import Recall
+from hydra_jax.htm.switch import NoHtm
 from pallas_kernels.temporal_memory import LEVEL_UNIT, MAX_DEPTH
 
 DEPTH = MAX_DEPTH // LEVEL_UNIT
 
 
+@dataclasses.dataclass(frozen=True)
+class NgramCache(NoHtm):
+    """What the trainer's feed asks for each batch's recall."""
+
+    votes: int
+
+    def with_recall(self, batches, *_):
+        return ((batch, recall(batch, self.votes), None, {}) for batch in batches)
+
+
 @functools.partial(jax.jit, static_argnames="votes")
-def recall(rows, bos, votes):
-    """For each input of `rows[:, :-1]`, the tokens that followed it earlier in its document, as the HTM gives them.
+def recall(batch, votes):
+    """For each input of a `TokenBatch`, the tokens that followed it earlier in its document, as the HTM gives them.
 
     Half of the votes are for the latest occurrences of the bigram that ends here, and half for the other ones among
     the latest occurrences of the token. A vote's level counts the tokens that match before, up to `DEPTH`. The anomaly
     is 1 if the bigram is new.
     """
-    return jax.lax.map(lambda tokens: _recall_row(tokens, tokens == bos, votes // 2), rows[:, :-1], batch_size=16)
+    return jax.lax.map(lambda row: _recall_row(*row, votes // 2), (batch.inputs, batch.starts), batch_size=16)
 
 
 def _recall_row(tokens, starts, count):
