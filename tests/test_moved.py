@@ -78,7 +78,8 @@ def test_an_old_pickle_of_a_config_loads():
     config = hydra_jax.preset("tiny")
     stored = pickle.dumps(config, protocol=0)
     for new, old in {"settings": "config", "model": "model_config", "htm": "htm_config"}.items():
-        assert (line := f"hydra_jax.config.{new}\n".encode()) in stored
+        line = f"hydra_jax.config.{new}\n".encode()
+        assert line in stored
         stored = stored.replace(line, f"hydra_jax.{old}\n".encode())
     assert pickle.loads(stored) == config
 

@@ -11,7 +11,7 @@ from scan_cases import on_cpu
 from simulated_hopper import pretend_hopper
 
 from hydra_jax import ModelConfig
-from hydra_jax.model.language_model import assemble, outline
+from hydra_jax.model.abstract import Shape, abstract_model, assemble
 from pallas_kernels import backends, rowwise
 
 
@@ -140,12 +140,13 @@ def test_a_model_keeps_its_gradients_and_xla_still_means_xla():
     tokens = np.random.default_rng(0).integers(8192, size=(1, 33))
 
     def loss(weights, backend):
-        model = assemble(outline(config, dtype="bfloat16", backend=backend)[0], weights, None)
+        model = assemble(abstract_model(Shape(config), "bfloat16", backend).graph, weights)
         features, _ = model.features(tokens[:, :-1], None)
         return model.loss(features[:, -2:], None, tokens[:, -2:], jnp.ones((1, 2)), chunk=2)
 
     random = np.random.default_rng(1)
-    weights = jax.tree.map(lambda w: np.float32(random.normal(w.ndim == 1, 0.1, w.shape)), outline(config)[1])
+    shapes = abstract_model(Shape(config)).shapes
+    weights = jax.tree.map(lambda w: np.float32(random.normal(w.ndim == 1, 0.1, w.shape)), shapes)
     gradient = jax.jit(jax.grad(loss), static_argnums=1)
     with on_cpu("pallas"):
         ours, plain = (str(gradient.trace(weights, backend).jaxpr) for backend in ("auto", "xla"))

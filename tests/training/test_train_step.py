@@ -112,9 +112,7 @@ def test_the_base_branch_lowers_for_cuda(monkeypatch):
         (recalled, _), (_, counts) = recall(memory.codes, memory.counts, span)
         return recalled, learn(memory._replace(counts=counts), fingerprints)
 
-    traced = jax.jit(period).trace(
-        memory, jax.ShapeDtypeStruct((vocab, bits), "u2"), [(batch.tokens, batch.starts)] * 2
-    )
+    traced = jax.jit(period).trace(memory, jax.ShapeDtypeStruct((vocab, bits), "u2"), span)
     assert "custom_call @mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
