@@ -1,4 +1,4 @@
-"""Holds the matmuls with fused endings to their formulas."""
+"""Holds the matmuls, plain and with fused endings, to their formulas."""
 
 import contextlib
 import functools
@@ -43,6 +43,19 @@ def formula(x, up, down):
 
 def mlp(backend):
     return jax.jit(functools.partial(with_gradients, functools.partial(matmul.gated_mlp, backend=backend)))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("dtype", "precision"), [("float32", "HIGHEST"), ("bfloat16", "DEFAULT")])
+def test_the_activations_set_the_precision_of_a_matmul_and_of_its_gradients(dtype, precision, transposed):
+    x, weight = normal(2, 3, 16).astype(dtype), np.random.default_rng(0).standard_normal((16, 8), np.float32)
+    stored, multiply = weight.T if transposed else weight, functools.partial(matmul.matmul, transposed=transposed)
+    wide = multiply(x, stored, dtype=jnp.float32)
+    np.testing.assert_allclose(wide, np.float64(x) @ np.float64(weight.astype(dtype)), atol=1e-5)
+    assert multiply(x, stored).dtype == dtype
+    traced = jax.jit(functools.partial(with_gradients, multiply)).trace(x, stored, wide.astype(dtype))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("dot_general") == text.count(f"precision = [{precision}, {precision}]") == 3
 
 
 @cases((128, 128, 512), (256, 64, 256), (16_384, 768, 1536), (2048, 2048, 4096))
@@ -116,6 +129,15 @@ def test_auto_lowers_the_kernels(transform):
             text = jax.jit(transform(program("auto"))).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
         assert text.count("custom_call @mosaic_gpu") == 2
         assert program is mlp or "reduce_precision" in text  # Or XLA may skip a rounding that the kernel does.
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("xla", "bfloat16"), ("auto", "float32")])
+def test_xla_and_float32_lower_no_kernel(backend, dtype):
+    operands = [x.astype(dtype) for x in mlp_operands(256, 64, 256)]
+    with pretend_hopper():
+        text = mlp(backend).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" not in text
+    assert text.count("dot_general") == 6
 
 
 def test_a_wrong_operand_is_named():

@@ -4,6 +4,7 @@ from format_cases import FIXTURES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hydra_jax.model import Role
 from hydra_jax.storage import model_folder, nf12
 from hydra_jax.storage.tensors import BFLOAT16
 
@@ -54,11 +55,11 @@ def test_padding_adds_no_escapes():
 
 def test_a_kernel_is_packed_as_outputs_by_inputs_unless_it_would_grow():
     bits = gaussian((64, 32))
-    found = model_folder.to_tensors("up.kernel", bits.view(BFLOAT16).astype(np.float32), "nf12")
+    found = model_folder.to_tensors("up.kernel", bits.view(BFLOAT16).astype(np.float32), Role.MATRIX, "nf12")
     assert list(found) == ["up.nf12_packed", "up.nf12_escapes", "up.nf12_exp_base"]
     assert np.array_equal(found["up.nf12_packed"], nf12.pack(bits.T).packed)
     for kernel in (np.zeros((64, 64), np.float32), np.ones((8, 8), np.float32)):
-        found = model_folder.to_tensors("up.kernel", kernel, "nf12")
+        found = model_folder.to_tensors("up.kernel", kernel, Role.MATRIX, "nf12")
         assert {name: tensor.dtype for name, tensor in found.items()} == {"up.kernel": BFLOAT16}
 
 

@@ -5,11 +5,13 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from micro_run import MICRO_MODEL
 
 from hydra_jax import OptimizerConfig, preset
 from hydra_jax.model import Role
-from hydra_jax.model.abstract import Shape, abstract_model
+from hydra_jax.model.abstract import Shape, abstract_model, weights_of
+from hydra_jax.model.roles import roles_of, weight
 from hydra_jax.training.optimizer import GROUPS, make_optimizer, orthogonalize, schedule
 
 
@@ -29,6 +31,27 @@ def test_only_hidden_matrices_go_to_muon():
     wanted = {f"blocks.0.{name}.kernel": "hidden" for name in hidden} | {"embedding": "embedding", "head": "head"}
     assert {name: role for name, role in named.items() if role != "other"} == wanted
     assert groups(dataclasses.replace(MICRO_MODEL, tie_embeddings=True))["embedding"] == "head"
+
+
+def test_a_weights_update_follows_its_role_and_not_its_name():
+    config, roles = preset("tiny"), list(Role)
+    values, gradient = (random_like(np.empty((8, 24)), seed) for seed in (0, 1))
+
+    def updates_by_role(names):
+        module = nnx.Dict({name: weight(values, role) for name, role in zip(names, roles, strict=True)})
+        optimizer, weights = make_optimizer(config, roles_of(module)), weights_of(module)
+        updates, _ = jax.jit(optimizer.update)(dict.fromkeys(names, gradient), optimizer.init(weights), weights)
+        return {role: np.asarray(updates[name]) for name, role in zip(names, roles, strict=True)}
+
+    found = updates_by_role(["embedding", "head", "scale", "kernel"])
+    np.testing.assert_equal(found, updates_by_role(["kernel", "embedding", "head", "scale"]))
+    options, sign = config.optimizer, np.sign(gradient)  # Adam's first direction is the gradient's sign.
+    rate, decay = options.learning_rate, options.weight_decay * values
+    np.testing.assert_allclose(found[Role.EMBEDDING], -options.embedding_learning_rate * sign, atol=1e-5)
+    np.testing.assert_allclose(found[Role.HEAD], -rate * (sign + decay), atol=1e-6)
+    np.testing.assert_allclose(found[Role.SCALAR], -rate * sign, atol=1e-6)
+    muon = 0.2 * 24**0.5 * orthogonalize(gradient[None], config.dtype)[0]
+    np.testing.assert_allclose(found[Role.MATRIX], -rate * (muon + decay), atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -22,16 +22,14 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from micro_run import WORDS, as_flags, exact_metrics, read_metrics, saved_steps
+from micro_run import WORDS, as_flags, before_batches, exact_metrics, load_state, read_metrics, saved_steps
 
 import hydra_jax
 from hydra_jax import HydraError
-from hydra_jax.data import Batches
-from hydra_jax.reporting import metrics
 from hydra_jax.runtime.interrupts import Interrupts
-from hydra_jax.storage import checkpoint_folder, checkpoints, run_folder
+from hydra_jax.storage import checkpoint_folder, checkpoints, metrics_file, run_folder
 from hydra_jax.storage.checkpoint_folder import Status
-from hydra_jax.training import ending, loop
+from hydra_jax.training import trainer, validation
 from hydra_jax.training.step import compile_step
 
 ROOT = Path(__file__).parents[2]
@@ -51,13 +49,13 @@ main(flags)
 @pytest.fixture(scope="module")
 def compiled_step(finished_run):
     config, _ = finished_run
-    return compile_step(config, config.model.vocab_size - 1)
+    return compile_step(config)
 
 
 @pytest.fixture
 def unbroken(finished_run, compiled_step, monkeypatch):
     """The finished run's config. The runs of the test skip tracing their step, which is that run's."""
-    monkeypatch.setattr(loop, "lower_step", lambda *_: lambda: compiled_step)
+    monkeypatch.setattr(trainer, "lower_step", lambda *_: lambda: compiled_step)
     return finished_run[0]
 
 
@@ -74,22 +72,22 @@ def copied(unbroken, fresh):
 
 def assert_same_run(config, unbroken):
     assert exact_metrics(config.out) == exact_metrics(unbroken.out)
-    states = [checkpoints.load_state(Path(run.out), 24, run) for run in (config, unbroken)]
+    states = [load_state(run, 24) for run in (config, unbroken)]
     jax.tree.map(np.testing.assert_array_equal, *states)
 
 
 def before_steps(monkeypatch, actions):
-    def schedule(options, step, steps, real=loop.schedule):
+    def schedule(options, step, steps, real=trainer.schedule):
         actions.pop(step, lambda: None)()
         return real(options, step, steps)
 
-    monkeypatch.setattr(loop, "schedule", schedule)
+    monkeypatch.setattr(trainer, "schedule", schedule)
 
 
 def poison(monkeypatch, compiled_step, steps):
     """Gives these steps a real NaN loss, through a head that is NaN for just that step."""
     now = []
-    monkeypatch.setattr(loop, "schedule", lambda *a, real=loop.schedule: now.append(a[1]) or real(*a))
+    monkeypatch.setattr(trainer, "schedule", lambda *a, real=trainer.schedule: now.append(a[1]) or real(*a))
 
     def train_step(state, *inputs):
         if now[-1] not in steps:
@@ -100,7 +98,7 @@ def poison(monkeypatch, compiled_step, steps):
         state.weights["head"] = head
         return state, measured
 
-    monkeypatch.setattr(loop, "lower_step", lambda *_: lambda: train_step)
+    monkeypatch.setattr(trainer, "lower_step", lambda *_: lambda: train_step)
 
 
 def test_kills_while_starting_and_saving_change_no_bit(unbroken, fresh, tmp_path):
@@ -127,20 +125,16 @@ def test_signals_save_the_step_that_they_came_in(unbroken, fresh, monkeypatch):
     def send(*numbers):
         return lambda: [signal.raise_signal(number) for number in numbers]
 
-    class Stalled(Batches):
-        def __next__(self):
-            batch = super().__next__()
-            if batch.position["step"] == 17 and timer.ident is None:
-                timer.start()
-                assert threading.Event().wait(60), "the signal did not end the wait for data"
-            return batch
+    def stall(step):
+        if step == 17 and timer.ident is None:
+            timer.start()
+            assert threading.Event().wait(60), "the signal did not end the wait for data"
 
     timer = threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM))
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-    monkeypatch.setattr(loop, "Batches", Stalled)
     before_steps(monkeypatch, {3: send(signal.SIGINT), 10: send(signal.SIGTERM, signal.SIGTERM)})
     for last, error in ((3, KeyboardInterrupt()), (10, SystemExit(143)), (16, SystemExit(143))):
-        with pytest.raises(type(error)) as caught:
+        with before_batches(stall), pytest.raises(type(error)) as caught:
             hydra_jax.train(fresh)
         assert (caught.value.args, saved_steps(fresh)[-1]) == (error.args, last)
         assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
@@ -263,7 +257,7 @@ def test_a_failed_save_stops_the_run_and_leaves_the_earlier_ones(unbroken, fresh
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's always-full device")
 def test_a_full_disk_is_named_when_logging(tmp_path):
     with pytest.raises(HydraError, match="No space left on device"), run_folder.claim(tmp_path):
-        file = metrics.MetricsFile(tmp_path / "metrics.jsonl", 0)
+        file = metrics_file.MetricsFile(tmp_path / "metrics.jsonl", 0)
         (tmp_path / "metrics.jsonl").unlink()
         (tmp_path / "metrics.jsonl").symlink_to("/dev/full")
         file.append({"step": 1})
@@ -294,7 +288,7 @@ def test_any_error_after_the_first_step_saves_and_changes_no_bit(unbroken, fresh
     assert saved_steps(fresh)[-1] == 9
     with monkeypatch.context() as patch:
         error = MemoryError("in the last validation")
-        before_steps(patch, {24: lambda: patch.setattr(ending, "validate", raising(error))})
+        before_steps(patch, {24: lambda: patch.setattr(validation, "validate", raising(error))})
         stops_at(24, error)
     assert hydra_jax.train(fresh).val_bpb == read_metrics(unbroken.out)[-1]["val_bpb"]
     assert_same_run(fresh, unbroken)
@@ -302,7 +296,7 @@ def test_any_error_after_the_first_step_saves_and_changes_no_bit(unbroken, fresh
 
 def test_no_room_for_a_line_of_metrics_still_saves(copied, monkeypatch):
     full = raising(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
-    before_steps(monkeypatch, {27: lambda: monkeypatch.setattr(metrics, "to_json", full)})
+    before_steps(monkeypatch, {27: lambda: monkeypatch.setattr(metrics_file, "to_json", full)})
     with pytest.raises(HydraError, match="No space left on device"):
         hydra_jax.train(dataclasses.replace(copied, steps=40))
     assert saved_steps(copied)[-1] == 27
@@ -314,7 +308,7 @@ def test_a_step_that_fails_with_the_state_in_hand_gives_its_own_error(copied, co
         return result if next(calls) < 3 else 1 / 0
 
     calls = iter(range(1, 9))
-    monkeypatch.setattr(loop, "lower_step", lambda *_: lambda: train_step)
+    monkeypatch.setattr(trainer, "lower_step", lambda *_: lambda: train_step)
     with pytest.raises(ZeroDivisionError):
         hydra_jax.train(dataclasses.replace(copied, steps=40))
     assert saved_steps(copied)[-1] == 25
@@ -327,7 +321,9 @@ def test_any_validation_batch_gives_the_same_score(copied):
 
 
 def test_a_last_validation_that_is_not_finite_is_an_error_and_spares_the_checkpoint_before(copied, monkeypatch):
-    monkeypatch.setattr(ending, "validate", lambda *_: types.SimpleNamespace(bpb=math.nan, loss=math.nan, ppl=math.nan))
+    monkeypatch.setattr(
+        validation, "validate", lambda *_: types.SimpleNamespace(bpb=math.nan, loss=math.nan, ppl=math.nan)
+    )
     for _ in range(2):
         with pytest.raises(HydraError, match="diverged at step 26: the last validation's loss is not finite"):
             hydra_jax.train(dataclasses.replace(copied, steps=26, keep_checkpoints=1))
@@ -427,7 +423,7 @@ def test_skips_are_counted_across_resumes_and_a_streak_stops_the_run(copied, com
     assert [(step, line["skipped"], line["loss"] is None) for step, line in logged.items()] == [
         (24, 0, False), (25, 1, True), (26, 1, False), (28, 1, False), (29, 2, True), (30, 3, True),
     ]  # fmt: skip
-    states = [checkpoints.load_state(Path(config.out), step, config)[0] for step in (24, 25)]
+    states = [load_state(config, step)[0] for step in (24, 25)]
     jax.tree.map(np.testing.assert_array_equal, *states)
     with pytest.raises(HydraError, match="diverged at step 31: 3 steps in a row"):
         hydra_jax.train(dataclasses.replace(config, steps=40))
@@ -464,7 +460,7 @@ def test_a_lost_record_is_found_in_the_newest_checkpoint(copied):
 
 
 def test_weights_that_overflow_reach_no_checkpoint(copied, monkeypatch):
-    monkeypatch.setattr(loop, "schedule", lambda options, step, steps: math.inf)
+    monkeypatch.setattr(trainer, "schedule", lambda options, step, steps: math.inf)
     with pytest.raises(HydraError, match="diverged at step 25: the weights are not finite"):
         hydra_jax.train(dataclasses.replace(copied, steps=40))
     assert saved_steps(copied) == [15, 20, 24]
@@ -501,13 +497,13 @@ def test_a_run_starts_from_anothers_weights_on_other_data(copied, tmp_path, monk
     with pytest.raises(HydraError, match=r"--model\.layers is 1 there, not 3"):
         hydra_jax.train(dataclasses.replace(config, model=dataclasses.replace(tiny.model, layers=3)))
 
-    def lower_step(*arguments, real=loop.lower_step):  # The other run goes on while this one starts.
+    def lower_step(*arguments, real=trainer.lower_step):  # The other run goes on while this one starts.
         save_a_copy(source, 30)
         return real(*arguments)
 
-    monkeypatch.setattr(loop, "schedule", lambda options, step, steps: 0.0)
+    monkeypatch.setattr(trainer, "schedule", lambda options, step, steps: 0.0)
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "lower_step", lower_step)
+        patch.setattr(trainer, "lower_step", lower_step)
         hydra_jax.train(dataclasses.replace(config, profile_from=2))
     notes = capsys.readouterr().err
     assert re.search(r"it brings .*--model\.layers 1,", notes)

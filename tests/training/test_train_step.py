@@ -74,6 +74,23 @@ def test_an_accumulated_step_takes_the_clipped_gradient_of_the_whole_batchs_mean
     jax.tree.map(np.testing.assert_array_equal, after.weights, before)  # The rate was zero.
 
 
+def test_a_target_of_weight_zero_gives_no_gradient():
+    compilation.enable_cache()
+    config = micro_config("", "")
+    step, batch, start = compile_step(config), random_batch(config), jax.device_get(initial_state(config))
+    _, recalled = codes_and_recall(config, batch)
+
+    def stepped(last_target, weight):
+        batch.tokens[0, -1], batch.weights[0, -1] = last_target, weight  # A row's last token is no input.
+        return jax.device_get(step(jax.device_put(start), batch, recalled, np.float32(1)))
+
+    jax.tree.map(np.testing.assert_array_equal, stepped(5, 0), stepped(6, 0))
+    assert stepped(5, 1)[1]["grad_norm"] != stepped(6, 1)[1]["grad_norm"]
+    batch.weights[:] = 0
+    _, metrics = stepped(5, 0)
+    assert (metrics["loss"], metrics["grad_norm"]) == (0, 0)
+
+
 @pytest.mark.parametrize(("scale", "loss_is_finite"), [(np.nan, False), (1e25, True)])
 def test_a_step_that_is_not_finite_changes_nothing(scale, loss_is_finite):
     compilation.enable_cache()

@@ -7,19 +7,19 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from micro_run import WORDS, exact_metrics, micro_config, read_metrics, saved_steps
+from micro_run import WORDS, before_batches, exact_metrics, load_state, micro_config, read_metrics, saved_steps
 
 import hydra_jax
 from hydra_jax import HydraError
-from hydra_jax.data import Batches, OutageError, Tokenizer, open_corpus
+from hydra_jax.data import OutageError, Tokenizer, open_corpus
 from hydra_jax.htm import Retina
-from hydra_jax.inference import loading
-from hydra_jax.model.language_model import weights_of
+from hydra_jax.model.abstract import weights_of
 from hydra_jax.model.size import parameter_count
 from hydra_jax.runtime.hosts import Hosts
 from hydra_jax.runtime.sharding import ONE_DEVICE
-from hydra_jax.storage import checkpoints, run_folder
-from hydra_jax.training import budget, loop
+from hydra_jax.storage import reading, run_folder
+from hydra_jax.training import budget, trainer
+from hydra_jax.training.job import open_job
 from hydra_jax.training.validation import validate
 
 
@@ -30,7 +30,7 @@ def copied_run(finished_run, tmp_path):
 
 
 def assert_same_end(*configs):
-    states = [checkpoints.load_state(Path(config.out), 24, config) for config in configs]
+    states = [load_state(config, 24) for config in configs]
     jax.tree.map(np.testing.assert_array_equal, *states)
 
 
@@ -58,18 +58,38 @@ def test_a_run_learns_and_leaves_its_files(finished_run):
     assert saved_steps(config) == [15, 20, 24]
 
 
-def test_outages_inside_and_at_the_edges_of_spans_and_periods_lose_no_step(finished_run, tmp_path, monkeypatch):
-    class Failing(Batches):
-        def __next__(self):
-            batch = super().__next__()
-            if batch.position["step"] > last:
-                raise OutageError("The Hub is out of reach.")
-            return batch
+def test_stepping_the_trainer_by_hand_equals_train(finished_run, tmp_path):
+    unbroken, _ = finished_run
+    config = dataclasses.replace(unbroken, out=str(tmp_path / "run"))
+    with open_job(config) as job, trainer.Trainer(job).started() as running:
+        for inputs in running.batches():
+            running.record(running.step(inputs))
+            if running.done in (10, 20, 24):
+                running.validate()
+    assert saved_steps(config) == [24]  # Leaving the block saves.
+    assert exact_metrics(config.out) == exact_metrics(unbroken.out)
+    assert_same_end(config, unbroken)
+
+
+def test_a_model_trained_on_short_documents_ends_them_by_itself(tmp_path):
+    documents = ["state carries what each token wrote", "naïve 記憶 slowly forgets"]
+    for name, copies in (("train", 100), ("val", 1)):
+        lines = (json.dumps({"text": text}) + "\n" for text in documents * copies)
+        (tmp_path / f"{name}.jsonl").write_text("".join(lines))
+    config = micro_config(tmp_path / "train.jsonl", tmp_path / "run", steps=60, val_every=60, checkpoint_every=60)
+    hydra_jax.train(dataclasses.replace(config, val_data=tmp_path / "val.jsonl"))
+    texts = hydra_jax.load(config.out).generate(["state", "naïve"], max_tokens=64)
+    assert texts == [" carries what each token wrote", " 記憶 slowly forgets"]
+
+
+def test_outages_inside_and_at_the_edges_of_spans_and_periods_lose_no_step(finished_run, tmp_path):
+    def fail(step):
+        if step > last:
+            raise OutageError("The Hub is out of reach.")
 
     unbroken, _ = finished_run
     config = dataclasses.replace(unbroken, out=str(tmp_path / "run"))
-    with monkeypatch.context() as patch:
-        patch.setattr(loop, "Batches", Failing)
+    with before_batches(fail):
         # A span has three steps from each start, and periods end at 8 and 16. The second 8 trains nothing.
         for last in (2, 5, 7, 8, 8, 9, 17):
             with pytest.raises(OutageError):
@@ -96,7 +116,7 @@ def test_a_run_without_the_branch_has_none_of_it(finished_run, tmp_path):
     hydra_jax.train(config, on_metrics=heard.append)
     summary = hydra_jax.train(dataclasses.replace(config, steps=4), on_metrics=heard.append)
     assert heard == read_metrics(tmp_path)
-    assert summary.parameters == parameter_count(config.model) < finished_run[1].parameters
+    assert summary.parameters == parameter_count(config) < finished_run[1].parameters
     assert not {"retina.npz", "codes", "pooler"} & {path.name for path in tmp_path.rglob("*")}
     assert not {"gate", "anomaly", "column_usage"} & read_metrics(tmp_path)[0].keys()
     validation = open_corpus(config).validation(config.val_bytes)
@@ -145,14 +165,14 @@ def test_a_budget_in_seconds_extends_a_run_and_is_timed_once(copied_run, monkeyp
 
 def test_budgets_become_steps(finished_run, monkeypatch):
     config = dataclasses.replace(finished_run[0], steps=None)
-    rest = config.model.vocab_size - 1, ONE_DEVICE, Hosts()
+    rest = ONE_DEVICE, Hosts()
     assert budget.steps_for(dataclasses.replace(config, tokens=10 * 128 + 1), *rest) == 11
-    parameters = parameter_count(config.model, config.htm)
+    parameters = parameter_count(config)
     assert budget.steps_for(dataclasses.replace(config, tokens_per_parameter=128), *rest) == parameters
     monkeypatch.setattr(budget, "TIMING_SECONDS", 0)
     assert budget.steps_for(dataclasses.replace(config, seconds=1e-9), *rest) == 1
     assert budget.steps_for(dataclasses.replace(config, seconds=3600), *rest) > 1
-    monkeypatch.setattr(budget, "_time_branch", lambda *both, real=budget._time_branch: (real(*both)[0], 1200.0))
+    monkeypatch.setattr(budget, "_time_htm", lambda *both, real=budget._time_htm: (real(*both)[0], 1200.0))
     assert budget.steps_for(dataclasses.replace(config, seconds=3600), *rest) == 3
 
 
@@ -201,10 +221,10 @@ def test_an_import_starts_a_run_and_gains_the_memory(finished_run, tmp_path, mon
 
     Tokenizer.train(WORDS * 9, 280).save(tmp_path / "tokenizer.json")  # The official vocabularies are padded too.
     config = dataclasses.replace(config, tokenizer=tmp_path / "tokenizer.json")
-    monkeypatch.setattr(loop, "schedule", lambda options, step, steps: 0.0)
+    monkeypatch.setattr(trainer, "schedule", lambda options, step, steps: 0.0)
     hydra_jax.train(config)
-    weights = loading.read(tmp_path / "run").weights
+    weights = reading.read(tmp_path / "run").weights
     assert weights.pop("readout")
-    jax.tree.map(np.testing.assert_array_equal, weights, loading.read(imported).weights)
+    jax.tree.map(np.testing.assert_array_equal, weights, reading.read(imported).weights)
     shutil.rmtree(imported)
     assert hydra_jax.train(config).steps == 1
