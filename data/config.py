@@ -11,9 +11,10 @@ class DataConfig:
     """What to read, and how."""
 
     data: str = "sample"
-    """Training text: `sample`, `nemotron`, an hf:// path, a blend (.toml), or a local file, folder or glob."""
+    """Training text: `sample`, `nemotron`, an hf:// path, a blend (.toml), or a local file, folder or glob.
+    In a folder or a glob, files named val*, dev, test* or eval, and those in such folders, are held out."""
     val_data: str | None = None
-    """Validation text, in the same forms. By default the files named val* or dev, or else carved from the data."""
+    """Validation text, in the same forms. By default the val* and dev files of --data, or else carved from it."""
     text_column: str = "text"
     """The parquet column or JSON key that holds the text."""
     tokenizer: str | None = None

@@ -123,7 +123,7 @@ class Config(DataConfig):
     val_every: int = 500
     """Steps between validations. There is always one at the end."""
     val_batch: int = 16
-    """Rows per device in a validation batch. It does not change the result."""
+    """Rows per device in a validation batch, capped at those of four training passes. It does not change the result."""
     val_bytes: int = 4_000_000
     """Most bytes of validation text to score. A larger set is sampled, the same way every time."""
     checkpoint_every: int = 500

@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 from hydra_jax import config
 from pallas_kernels import backends
 from pallas_kernels.backends import Backend, Choice, UnsupportedError
+from pallas_kernels.common.reshaping import reshape
 from pallas_kernels.matmul.plain import precision
-from pallas_kernels.reshaping import reshape
 
 BLOCK = 256
 

@@ -3,7 +3,7 @@
 import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -47,7 +47,7 @@ def validation_line(step: int, result: Evaluation) -> Line:
     return {"step": step, "val_bpb": result.bpb, "val_loss": result.loss, "val_ppl": result.ppl}
 
 
-def _end_time_bounds(result: jax.Array) -> tuple[float, float]:
+def _end_time_bounds(result: Any) -> tuple[float, float]:
     """When the device was last seen working on `result`, if ever, and when it was first seen to have finished.
 
     It polls, because a blocked thread cannot tell how late it woke, as when another holds the GIL.

@@ -77,8 +77,8 @@ def feed(
 
     recalls = htm_of(config).with_recall(read(), memory, fingerprints, steps.start - 1)
     del memory  # Otherwise this first pooler would stay on the device for the whole run.
-    for recall in recalls:
-        yield StepInputs(*recall, positions.popleft(), wait)
+    for batch, recalled, after, metrics in recalls:
+        yield StepInputs(batch, recalled, after, metrics, positions.popleft(), wait)
         wait = Wait()
     if failure is not None:
         raise failure

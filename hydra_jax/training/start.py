@@ -131,7 +131,7 @@ def _begin(config: Config, folder: Path, display: Display, holds: ExitStack) -> 
         tokenizer = make_tokenizer(corpus, config.model.vocab_size)
         config = _with_vocabulary(config, tokenizer.vocab_size)
     retina = retina or _retina(config, corpus, tokenizer, display)
-    record = Record(config, 0, corpus.identity, retina and retina.digest)
+    record = Record(config, 0, corpus.identity, retina.digest if retina else None)
     return Run(folder, record, corpus, tokenizer, retina, 0, source)
 
 

@@ -23,7 +23,7 @@ from hydra_jax.training import ending, feed, start, stopping
 from hydra_jax.training.feed import StepInputs
 from hydra_jax.training.job import Job, open_job
 from hydra_jax.training.optimizer import schedule
-from hydra_jax.training.step import lower_step
+from hydra_jax.training.step import TrainState, lower_step
 from hydra_jax.training.validation import validator
 
 
@@ -38,15 +38,12 @@ def train(config: Config, began: float | None = None, on_metrics: Listener | Non
 
 
 class Trainer:
-    """Takes a run on from its newest checkpoint. Use it inside `started()`, with the same calls on every host.
+    """Takes a run on from its newest checkpoint. Use it inside `started()`, with the same calls on every host."""
 
-    Attributes:
-        done: The number of steps that `state` has taken.
-        state: The weights and the optimizer. The next step takes over their memory.
-        inputs: Those of the last step.
-    """
-
-    inputs: StepInputs
+    state: TrainState  # The next step takes over its memory.
+    done: int  # The steps that `state` has taken.
+    inputs: StepInputs  # Those of the last step.
+    _step: jax.stages.Compiled
 
     def __init__(self, job: Job) -> None:
         self.job, self.config, self.steps = job, job.run.config, job.run.record.steps
@@ -135,7 +132,7 @@ class Trainer:
             hosts.wait_for(compiling)
         hosts.wait_for(loading)
         self.state, memory = loading.result()
-        fingerprints = placement.put(run.retina and run.retina.fingerprints)
+        fingerprints = placement.put(run.retina.fingerprints if run.retina else None)
         # Not in the loading thread, since Mosaic lowers the pooler's kernel with global state.
         memory = memory or start.new_memory(run, placement)
         hosts.barrier()
@@ -156,10 +153,8 @@ class Trainer:
         # Until here a signal loses nothing, so it acts at once. From here it waits for the saver to close.
         stack.enter_context(self._interrupts.deferred())
         self._saver = stack.enter_context(checkpoints.Saver(folder, job.run.record, job.hosts))
-        profile, todo = (
-            folder / run_folder.PROFILE if job.hosts.is_first else None,
-            range(self.done + 1, self.steps + 1),
-        )
+        profile = folder / run_folder.PROFILE if job.hosts.is_first else None
+        todo = range(self.done + 1, self.steps + 1)
         self._profiler = stack.enter_context(Profiler(config, profile, todo, self._monitor, job.display))
         stack.enter_context(job.display.progress(self.done, self.steps))
 
