@@ -196,7 +196,8 @@ def test_any_damage_to_any_file_is_found(copied):
     assert len(files) > 25
     for path in files:
         content = path.read_bytes()
-        for damage in (flip_a_bit, functools.partial(os.truncate, length=len(content) - 1), Path.unlink):
+        end = len(content.rstrip() if path.name == "checksums.json" else content)  # Its last newline holds nothing.
+        for damage in (flip_a_bit, functools.partial(os.truncate, length=end - 1), Path.unlink):
             damage(path)
             assert checkpoint_folder.newest_whole(folder) == 20, (path, damage)
             path.write_bytes(content)
