@@ -15,7 +15,12 @@ import hydra_jax
 from hydra_jax import moved
 
 RELEASE = json.loads((Path(__file__).parent / "fixtures" / "release_names.json").read_text())
-TOOK_SHARES = {"hydra_jax.model:LanguageModel.loss", "hydra_jax.model.loss:total_loss"}
+# The stored signatures do not mark a function's *args or **kwargs.
+VARIADIC = {
+    "hydra_jax:preset": {"changes"},
+    "pallas_kernels.reshaping:fence": {"sizes"},
+    "pallas_kernels.reshaping:reshape": {"shape"},
+}
 PROGRAM = """
 import sys, hydra_jax
 assert hydra_jax.errors.HydraError is hydra_jax.HydraError
@@ -56,6 +61,9 @@ def check_signature(name):
     found, stored = pkgutil.resolve_name(name), RELEASE["signatures"][name]
     if stored is not None:
         signature = inspect.signature(found)
+        variadic = {p.name for p in signature.parameters.values() if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        assert variadic >= VARIADIC.get(name, set()), name
+        stored = [parameter for parameter in stored if parameter not in VARIADIC.get(name, ())]
         positional = [parameter.rstrip("=") for parameter in stored if parameter[0] != "*"]
         signature.bind(*positional, **{p.strip("*="): None for p in stored if p[0] == "*"})
         signature.bind(**{p.strip("*"): None for p in stored if p[-1] != "="})
@@ -63,15 +71,9 @@ def check_signature(name):
 
 
 def test_what_the_release_documented_takes_the_same_arguments():
-    for name in RELEASE["signatures"].keys() - TOOK_SHARES:
+    for name in RELEASE["signatures"]:
         if not name.startswith("hydra_jax.inference.") or importlib.util.find_spec("lm_eval"):
             check_signature(name)
-
-
-@pytest.mark.xfail(strict=True, reason="The argument `shares` is now `weights`, so only a call by position works.")
-@pytest.mark.parametrize("name", sorted(TOOK_SHARES))
-def test_the_losses_take_shares_by_keyword(name):
-    check_signature(name)
 
 
 def test_an_old_pickle_of_a_config_loads():

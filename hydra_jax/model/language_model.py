@@ -181,13 +181,13 @@ class LanguageModel(nnx.Module):
         features: Float[Array, "*tokens width"],
         mixture: htm.Mixture | None,
         targets: Int[Array, "*tokens"],
-        weights: Float[Array, "*tokens"],
+        shares: Float[Array, "*tokens"],
         *,
         chunk: int,
     ) -> Float[Array, ""]:
-        """The sum of `weights * token_losses(...)`. Its gradient needs no second pass over the logits."""
+        """The sum of `shares * token_losses(...)`. Its gradient needs no second pass over the logits."""
         flat = _flatten(features, mixture, targets)
-        return loss.total_loss(self._loss_fn(), self._head(), *flat, weights.reshape(-1), chunk=chunk)
+        return loss.total_loss(self._loss_fn(), self._head(), *flat, shares.reshape(-1), chunk=chunk)
 
     def _loss_fn(self) -> LossFn:
         return functools.partial(loss.mixed_cross_entropy, backend=rowwise_backend(self.backend))

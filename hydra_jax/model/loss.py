@@ -57,10 +57,10 @@ def token_losses(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, *, chun
 
 @jax.named_scope("loss")
 def total_loss(
-    loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, weights: Float[Array, " tokens"], *, chunk: int
+    loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, shares: Float[Array, " tokens"], *, chunk: int
 ) -> Float[Array, ""]:
-    """The sum of `weights * losses`, with `weights` held constant. Each chunk's gradient is taken with its value."""
-    return _total(loss_fn, shared, *_split((inputs, labels, jax.lax.stop_gradient(weights)), chunk))
+    """The sum of `shares * losses`, with `shares` held constant. Each chunk's gradient is taken with its value."""
+    return _total(loss_fn, shared, *_split((inputs, labels, jax.lax.stop_gradient(shares)), chunk))
 
 
 def _count(tree: Any) -> int:
