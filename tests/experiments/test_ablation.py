@@ -72,7 +72,8 @@ def test_the_arms_are_of_equal_size(setup):
 
 def test_the_cache_arm_learns_and_never_runs_the_htm(micro_corpus, monkeypatch):
     monkeypatch.delattr(lookahead, "with_recall")
-    setup = Setup(config=micro_config(micro_corpus, "unused"), distances=(32,), probe_rows=2)
+    config = micro_config(micro_corpus, "unused", length=64)  # The corpus repeats itself only after 38 tokens.
+    setup = Setup(config=config, distances=(32,), probe_rows=2)
     runner = Runner(setup, {NGRAM_CACHE: setup.config}, data.open_corpus(setup.config))
     still, learnt = (runner(NGRAM_CACHE, rate, 0, 0.5, True) for rate in (1e-9, 0.03))
     assert learnt["bpb"] < still["bpb"] / 2
