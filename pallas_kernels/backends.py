@@ -34,7 +34,6 @@ def choose(
     """Picks the first backend with no obstacle, or checks the one that was named.
 
     Args:
-        op: The op's name, for messages.
         requested: `auto`, or a backend that must run.
         obstacles: The op's backends, fastest first, each with what stops it from running, or None.
         unproven: Backends whose kernels have never run on a GPU. They run when named, and `auto` passes them over.

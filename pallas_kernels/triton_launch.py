@@ -1,5 +1,4 @@
 """The earlier name of `common.triton_launch`."""
 
-from pallas_kernels.common.patches import jax_triton as _jax_triton  # noqa: F401
 from pallas_kernels.common.triton_launch import launch as launch
 from pallas_kernels.common.triton_launch import triton_obstacle as triton_obstacle

@@ -12,7 +12,6 @@ import jax
 
 
 def to_refs(arrays: Sequence[jax.Array]) -> list[Any]:
-    """A ref for each array."""
     return [jax.new_ref(array) for array in jax.lax.optimization_barrier(tuple(arrays))]
 
 

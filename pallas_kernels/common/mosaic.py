@@ -55,14 +55,14 @@ def load(ref: Ref) -> Array:
     return plgpu.load(ref, layout=TILE)
 
 
-def load_direct(ref: Ref) -> Array:
+def load_direct(ref: Ref, layout: Any = TILE) -> Array:
     """Loads a tile from global memory without the copy engine, for what a block reads only once."""
-    return plgpu.load(ref, layout=TILE, optimized=False)
+    return plgpu.load(ref, layout=layout, optimized=False)
 
 
 def load_transposed(ref: Ref) -> Array:
     """`load_direct`, from an array that holds the tile's columns as its rows."""
-    return plgpu.layout_cast(plgpu.load(transposed(ref), layout=plgpu.Layout.WGMMA_TRANSPOSED, optimized=False), TILE)
+    return plgpu.layout_cast(load_direct(transposed(ref), plgpu.Layout.WGMMA_TRANSPOSED), TILE)
 
 
 def store_transposed(ref: Ref, tile: Array) -> None:
@@ -77,25 +77,29 @@ def zeros(rows: int, columns: int) -> Array:
     return plgpu.layout_cast(jnp.zeros((rows, columns), f32), TILE)
 
 
+def spread(vector: Array, shape: tuple[int, ...], axis: int, layout: Any = TILE) -> Array:
+    """A tile with the vector along `axis`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
+
+
 def broadcast_per_row(vector: Array, columns: int) -> Array:
     """A tile whose row i is filled with vector[i]."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (len(vector), columns), (0,)), TILE)
+    return spread(vector, (len(vector), columns), 0)
 
 
 def broadcast_per_column(vector: Array) -> Array:
     """A tile whose column i is filled with vector[i]."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (ROWS, len(vector)), (1,)), TILE)
+    return spread(vector, (ROWS, len(vector)), 1)
 
 
 def per_row(ref: Ref, columns: int, dtype: DTypeLike | None = None) -> Array:
     """`broadcast_per_row`, from memory."""
-    vector = plgpu.load(ref, layout=TILE.reduce(1), optimized=False)
-    return broadcast_per_row(vector, columns).astype(dtype or ref.dtype)
+    return broadcast_per_row(load_direct(ref, TILE.reduce(1)), columns).astype(dtype or ref.dtype)
 
 
 def per_column(ref: Ref) -> Array:
     """`broadcast_per_column`, from memory."""
-    return broadcast_per_column(plgpu.load(ref, layout=TILE.reduce(0), optimized=False))
+    return broadcast_per_column(load_direct(ref, TILE.reduce(0)))
 
 
 def index(axis: int, shape: tuple[int, int]) -> Array:

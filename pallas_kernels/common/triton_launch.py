@@ -34,10 +34,7 @@ def launch(
     """Runs a kernel whose parameters are pointers to `read`, `update` and `write`, in that order, then `constants`.
 
     There is one pipeline stage, so the compiler moves no load into an earlier iteration of a loop. `registers`
-    caps those of a thread.
-
-    Returns:
-        The new values of `update`, and the arrays described by `write`.
+    caps those of a thread. It returns the new values of `update`, and the arrays described by `write`.
     """
     refs = to_refs(update)
     options: dict[str, Any] = {"num_warps": warps, "num_stages": 1, "maxnreg": registers, "enable_fp_fusion": True}

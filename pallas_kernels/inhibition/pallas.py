@@ -38,20 +38,16 @@ def _whole_blocks(scores: jax.Array, k: int, block: int, blocks: int, interpret:
     tiling = plgpu.Tiling(((WARPS, LANES * vector), (vector,)))
     layout = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 
-    def spread(per_row: jax.Array) -> jax.Array:
-        tile: jax.Array = plgpu.layout_cast(lax.broadcast_in_dim(per_row, shape, (0,)), layout)
-        return tile
-
     def body(scores_ref: Any, winners_ref: Any, staged_ref: Any) -> None:
         rows = pl.ds(lax.axis_index("block") * block, block)
-        score = plgpu.load(scores_ref.at[rows], layout=layout, optimized=False)
+        score = mosaic.load_direct(scores_ref.at[rows], layout)
         index = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout)
 
         def next_winner(place: jax.Array, last: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            last_score, last_index = map(spread, last)
+            last_score, last_index = (mosaic.spread(part, shape, 0, layout) for part in last)
             remains = (score < last_score) | ((score == last_score) & (index > last_index))
             best = jnp.where(remains, score, LOWEST).max(axis=1)
-            winner = jnp.where(remains & (score == spread(best)), index, HIGHEST).min(axis=1)
+            winner = jnp.where(remains & (score == mosaic.spread(best, shape, 0, layout)), index, HIGHEST).min(axis=1)
             staged_ref[pl.ds(place * block, block)] = winner
             return best, winner
 

@@ -6,21 +6,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ..common.reshaping import reshape
+from .operands import Starts
 from .terms import EXACT, Terms
+
+type Documents = Int[Array, "rows chunks size"]
+type PerToken = Float[Array, "rows chunks heads size"]
 
 
 class Crossings(NamedTuple):
-    """The factors between a chunk's tokens and its states. A document boundary in between makes one zero.
+    """The factors between a chunk's tokens and its states. A document boundary in between makes one zero."""
 
-    Attributes:
-        elapsed: The running sum of `log_decay`, from the start of the chunk or of the document.
-        read: From the state before the chunk to a token's output. At the last token, also to the state after it.
-        write: From a token's x to the state after the chunk.
-    """
-
-    elapsed: Float[Array, "rows chunks heads size"]
-    read: Float[Array, "rows chunks heads size"]
-    write: Float[Array, "rows chunks heads size"]
+    elapsed: PerToken  # The running sum of `log_decay`, from the start of the chunk or of the document.
+    read: PerToken  # From the state before the chunk to a token's output. At the last token, also to the next state.
+    write: PerToken  # From a token's x to the state after the chunk.
 
 
 def split(per_token: Array, size: int) -> Array:
@@ -44,24 +42,24 @@ def for_ranks(per_token: Array, rank: int, axis: int) -> Array:
     return reshape(copies, *before, rank * size, *after)
 
 
-def document_numbers(starts: Bool[Array, "rows length"], size: int) -> Int[Array, "rows chunks size"]:
+def document_numbers(starts: Starts, size: int) -> Documents:
     """Counts documents within each chunk. Number 0 is the one that runs in from the chunk before."""
     return jnp.cumsum(split(starts, size), axis=-1, dtype=jnp.int32)
 
 
-def earlier(documents: Int[Array, "rows chunks size"]) -> Bool[Array, "rows chunks size size"]:
+def earlier(documents: Documents) -> Bool[Array, "rows chunks size size"]:
     """True at [t, s] if s comes before t in the same document."""
     before = jnp.tri(documents.shape[-1], k=-1, dtype=bool)
     return (documents[..., :, None] == documents[..., None, :]) & before[None, None]
 
 
-def running_sum(values: Array, documents: Int[Array, "rows chunks size"]) -> Array:
+def running_sum(values: Array, documents: Documents) -> Array:
     """Sums [rows, chunks, heads, size, ...] along a chunk, starting again at each document."""
     mask = earlier(documents).astype(values.dtype)
     return values + jnp.einsum("rcts,rchs...->rcht...", mask, values, precision=EXACT)
 
 
-def crossings(terms: Terms, documents: Int[Array, "rows chunks size"]) -> Crossings:
+def crossings(terms: Terms, documents: Documents) -> Crossings:
     """Sums up to a token and after it separately: their difference from a total would lose small gradients."""
     size = documents.shape[-1]
     log_decay = split_by_head(terms.log_decay, size)

@@ -3,12 +3,12 @@
 import jax
 from jaxtyping import Array, Float
 
-from .operands import ScanLayout
+from .operands import Projection, ScanLayout
 
 
 def split_fields(
-    projection: Float[Array, "rows length width"], layout: ScanLayout, *, in_place: bool
-) -> tuple[Float[Array, "rows length width"], Float[Array, "rows length vectors"], Float[Array, "rows length rest"]]:
+    projection: Projection, layout: ScanLayout, *, in_place: bool
+) -> tuple[Projection, Float[Array, "rows length vectors"], Float[Array, "rows length rest"]]:
     """Returns the projection to give a backend, the columns of B and C, and those after them.
 
     The kernels leave those columns of their gradient unwritten. With `in_place`, the other two gradients are written

@@ -8,8 +8,10 @@ from jaxtyping import Array, Float
 
 from ..common.reshaping import reshape
 from . import chunks
-from .operands import NORM_EPSILON, ScanLayout, ScanWeights
+from .operands import NORM_EPSILON, Projection, ScanLayout, ScanOutput, ScanWeights
 from .terms import Terms
+
+type RankOutputs = Float[Array, "rows chunks rank size inner"]
 
 
 def is_plain(layout: ScanLayout) -> bool:
@@ -21,12 +23,7 @@ def by_rank(weight: Float[Array, "heads rank head_size"]) -> Float[Array, "1 1 r
     return reshape(weight.astype(jnp.float32).swapaxes(0, 1), 1, 1, weight.shape[1], 1, -1)
 
 
-def gate(
-    out: Float[Array, "rows chunks rank size inner"],
-    projection: Float[Array, "rows length width"],
-    weights: ScanWeights,
-    layout: ScanLayout,
-) -> Float[Array, "rows length inner"]:
+def gate(out: RankOutputs, projection: Projection, weights: ScanWeights, layout: ScanLayout) -> ScanOutput:
     """Normalises each rank's output, gates it with z and sums over the ranks, in float32."""
     rows, length, _ = projection.shape
     *_, size, inner = out.shape
@@ -55,12 +52,8 @@ def kernel_terms(terms: Terms, layout: ScanLayout) -> Terms:
 
 @functools.partial(jax.checkpoint, static_argnums=(4,))  # Keeps nothing but its operands for the backward pass.
 def finish(
-    out: Float[Array, "rows chunks rank size inner"],
-    projection: Float[Array, "rows length width"],
-    terms: Terms,
-    weights: ScanWeights,
-    layout: ScanLayout,
-) -> Float[Array, "rows length inner"]:
+    out: RankOutputs, projection: Projection, terms: Terms, weights: ScanWeights, layout: ScanLayout
+) -> ScanOutput:
     """`gate`, for what a kernel made of `kernel_terms`."""
     if layout.output_norm:
         factor = terms.skip[..., None, None]

@@ -14,6 +14,11 @@ MIN_DECAY_RATE = 1e-4
 WIDTH_MULTIPLE = 64
 
 Decay = Literal["heavy_tail", "softplus"]
+type Projection = Float[Array, "rows length width"]
+type ScanOutput = Float[Array, "rows length inner"]
+type Starts = Bool[Array, "rows length"]
+type TokenProjection = Float[Array, "rows width"]
+type Ssm = Float[Array, "rows heads head_size state"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +26,6 @@ class ScanLayout:
     """The scan's sizes and options, which fix where each field lies in the fused in-projection.
 
     Attributes:
-        heads: Number of heads.
         head_size: Channels of x and z per head.
         state_size: Channels of one B or C.
         angles: Rotated pairs of B and C. Pair i is channels i and i + angles; later channels do not turn.
@@ -144,11 +148,7 @@ def check_types(projection: object, weights: object, starts: object, state: obje
 
 
 def check_operands(
-    projection: Float[Array, "rows length width"],
-    weights: ScanWeights,
-    layout: ScanLayout,
-    starts: Bool[Array, "rows length"] | None,
-    state: ScanState | None,
+    projection: Projection, weights: ScanWeights, layout: ScanLayout, starts: Starts | None, state: ScanState | None
 ) -> None:
     """Raises a ValueError naming the first operand that does not fit the layout."""
     check_types(projection, weights, starts, state)

@@ -70,8 +70,6 @@ def mamba3_scan(
 
     Args:
         projection: The fields of `layout.columns`, side by side. z and x are read in place.
-        weights: The mixer's small parameters.
-        layout: The sizes and options.
         starts: True at the first token of each packed document. Nothing before it reaches that token or later ones.
         initial_state: The state after earlier tokens. The default is zero.
         return_state: Whether to return the state after the last token too.
@@ -90,12 +88,8 @@ def mamba3_scan(
     if starts is None:
         # Given a constant, XLA would work out the documents' running sums while it compiles, which is slow.
         starts = jax.lax.optimization_barrier(jnp.zeros(projection.shape[:2], bool))
-    if (
-        name == "pallas"
-        and initial_state is None
-        and not return_state
-        and pallas.fused.applies(layout, projection.shape)
-    ):
+    is_stateless = initial_state is None and not return_state
+    if name == "pallas" and is_stateless and pallas.fused.applies(layout, projection.shape):
         return pallas.fused.scan(projection, weights, layout, starts)
     large, vectors, rest = split_fields(projection, layout, in_place=name != "xla")
     terms, weight = make_terms(vectors, rest, weights, layout, starts)

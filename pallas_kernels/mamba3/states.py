@@ -7,16 +7,16 @@ angle is zero, and never sees the angle, the last key or the last x.
 import math
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from ..common.reshaping import reshape
-from .operands import ScanLayout, ScanState
+from .operands import ScanLayout, ScanState, Ssm, Starts
 from .terms import KEY, Terms, head_vectors, rotate, wrap
 
 
 def enter(
     state: ScanState, weight: Float[Array, "rows heads"], mimo_x: Float[Array, "heads rank head_size"] | None
-) -> Float[Array, "rows heads head_size state"]:
+) -> Ssm:
     """Adds the last token's second trapezoid term, whose `weight` comes from the token after it."""
     ssm, angle, key, x = (part.astype(jnp.float32) for part in state)
     x = weight[..., None] * x
@@ -28,10 +28,10 @@ def enter(
 
 
 def leave(
-    ssm: Float[Array, "rows heads head_size state"],
+    ssm: Ssm,
     last_token: Float[Array, "rows width"],
     terms: Terms,
-    starts: Bool[Array, "rows length"],
+    starts: Starts,
     initial_state: ScanState | None,
     layout: ScanLayout,
 ) -> ScanState:

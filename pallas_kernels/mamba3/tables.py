@@ -1,11 +1,12 @@
 """The small arrays that XLA prepares for the Pallas and the Triton kernels."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from . import chunks
+from .chunks import Documents
 from .terms import Terms
 
 CHUNK = 64
@@ -14,17 +15,32 @@ SCALARS = ELAPSED, SOURCE, READ, WRITE, SKIP, DT = range(6)
 # MIMO adds a row for each side and rank: the factor between a slot on that side and that rank of its own token.
 CROSS = len(SCALARS)
 
+type Vectors = Float[Array, "rows chunks 64 vectors"]
+type Angles = Float[Array, "rows chunks heads 64 angles"]
+type TiledSsm = Float[Array, "rows heads head_tile state"]
+type ChunkStates = Float[Array, "rows chunks heads head_tile state"]
+
 
 class Tables(NamedTuple):
     """`Terms`, cut into chunks of 64 slots. The kernels' backward pass returns a gradient for each."""
 
-    vectors: Float[Array, "rows chunks 64 vectors"]
+    vectors: Vectors
     biases: Float[Array, "heads 2 *rank 128"]
     speed: Float[Array, "rows chunks 64 32"]
     scalars: Float[Array, "rows chunks heads scalars 64"]
 
 
-def make_tables(terms: Terms, documents: Int[Array, "rows chunks size"]) -> Tables:
+class Operands(NamedTuple):
+    """What a backend's kernels read, forwards and backwards: arrays outside a kernel, and references inside."""
+
+    projection: Any
+    tables: Tables
+    bounds: Any  # Where documents begin and end, in the backend's own form.
+    angles: Any
+    mimo_x: Any = None
+
+
+def make_tables(terms: Terms, documents: Documents) -> Tables:
     """Every rank of a token gets the token's scalars. For MIMO, `CROSS` describes the rows after them."""
     size = documents.shape[-1]
     rank = CHUNK // size

@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from ..common.reshaping import fence, reshape
-from .operands import MIN_DECAY_RATE, NORM_EPSILON, ScanLayout, ScanWeights
+from .operands import MIN_DECAY_RATE, NORM_EPSILON, ScanLayout, ScanWeights, Starts
 
 KEY, QUERY = range(2)
 EXACT = jax.lax.Precision.HIGHEST
@@ -32,25 +32,17 @@ MIN_WEIGHT = 1e-30
 class Terms(NamedTuple):
     """Float32, but for `vectors`, which have the projection's dtype. Angles are in turns and logarithms to base 2.
 
-    Attributes:
-        vectors: B and C, normalised. The key and the query are these plus a head's bias, rotated. If a token has
-            several of each, `sets` is two axes: rank and groups.
-        biases: Those of B and C.
-        speed: The angle advances by `dt * speed` at each token.
-        dt: The time step.
-        log_decay: What a token does to the state before it.
-        log_weight: How strongly a token is written for later ones to read.
-        skip: The factor from a token's x to its own output. For MIMO this is D alone.
-        cross: For MIMO, the factor at [i, j] from a token's x of rank j to its own output of rank i.
+    The key and the query are `vectors` plus a head's bias, rotated. If a token has several of each, `sets` is two axes:
+    rank and groups. For MIMO, `skip` is D alone, and `cross[i, j]` leads from x of rank j to the output of rank i.
     """
 
-    vectors: Float[Array, "rows length 2 *sets state"]
+    vectors: Float[Array, "rows length 2 *sets state"]  # B and C, normalised.
     biases: Float[Array, "heads 2 *rank state"]
-    speed: Float[Array, "rows length angles"]
+    speed: Float[Array, "rows length angles"]  # The angle advances by `dt * speed` at each token.
     dt: Float[Array, "rows length heads"]
-    log_decay: Float[Array, "rows length heads"]
-    log_weight: Float[Array, "rows length heads"]
-    skip: Float[Array, "rows length heads"]
+    log_decay: Float[Array, "rows length heads"]  # What a token does to the state before it.
+    log_weight: Float[Array, "rows length heads"]  # How strongly a token is written for later ones to read.
+    skip: Float[Array, "rows length heads"]  # The factor from a token's x to its own output.
     cross: Float[Array, "rows length heads rank rank"] | None
 
 
@@ -59,7 +51,7 @@ def make_terms(
     rest: Float[Array, "rows length rest"],
     weights: ScanWeights,
     layout: ScanLayout,
-    starts: Bool[Array, "rows length"],
+    starts: Starts,
 ) -> tuple[Terms, Float[Array, "rows heads"]]:
     """From what `split_fields` gives, the terms and the trapezoid's weight for the token before the first."""
     offset = layout.columns["C"].stop

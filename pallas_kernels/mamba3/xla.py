@@ -4,13 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from .. import backends
 from ..common.reshaping import reshape
 from . import chunks
 from .gate import gate
-from .operands import ScanLayout, ScanWeights
+from .operands import Projection, ScanLayout, ScanOutput, ScanWeights, Ssm, Starts
 from .terms import KEY, QUERY, Terms, head_vectors, matmul_precision, rotate, wrap
 
 CHUNK = 64
@@ -19,13 +19,8 @@ MAX_SLOTS = 128
 
 
 def attend(
-    projection: Float[Array, "rows length width"],
-    terms: Terms,
-    weights: ScanWeights,
-    starts: Bool[Array, "rows length"],
-    ssm: Float[Array, "rows heads head_size state"] | None,
-    layout: ScanLayout,
-) -> tuple[Float[Array, "rows length inner"], Float[Array, "rows heads head_size state"]]:
+    projection: Projection, terms: Terms, weights: ScanWeights, starts: Starts, ssm: Ssm | None, layout: ScanLayout
+) -> tuple[ScanOutput, Ssm]:
     """Evaluates the sum in `terms`. Both states are turned so that the angle is zero where they stand."""
     # The intermediates are over ten times the projection. A CPU is shorter of time than of memory, and keeps them.
     run = _attend if backends.compute_capability() is None else jax.checkpoint(_attend, static_argnums=(5,))

@@ -46,19 +46,15 @@ def mamba3_step(
 ) -> tuple[Float[Array, "rows inner"], ScanState]:
     """Advances each row by one token: `mamba3_scan` at a length of one, in float32 on every backend.
 
+    It returns y, in the projection's dtype, and the next state.
     The state is updated in place if the caller has no further use for it, as in a loop's carry or a donated argument.
     When it is differentiated, `xla` gives both its values and its derivatives, slowly: train through `mamba3_scan`.
 
     Args:
         projection: The fields of `layout.columns`, side by side.
-        weights: The mixer's small parameters.
-        layout: The sizes and options.
         state: From `ScanState.zeros`, `mamba3_scan` or an earlier step.
         starts: True where the token is the first of a document. That row's state is then ignored.
         backend: A named backend runs or raises `UnsupportedError`. `choose_backend` tells what `auto` picks.
-
-    Returns:
-        y, in the projection's dtype, and the next state.
     """
     check_types(projection, weights, starts, state)
     if state is None:

@@ -20,7 +20,7 @@ from .. import backends
 from ..common import mosaic
 from ..common.in_place import from_refs, to_refs
 from ..common.mosaic import Ref
-from ..mamba3.operands import NORM_EPSILON, ScanLayout, ScanState, ScanWeights
+from ..mamba3.operands import NORM_EPSILON, ScanLayout, ScanState, ScanWeights, TokenProjection
 from .scalars import coefficients
 
 HEAD, STATES, ANGLES = 64, (64, 96, 128), (32, 64)
@@ -52,7 +52,7 @@ def obstacle(layout: ScanLayout, shape: tuple[int, ...] | None) -> str | None:
 
 
 def step(
-    projection: Float[Array, "rows width"],
+    projection: TokenProjection,
     weights: ScanWeights,
     layout: ScanLayout,
     state: ScanState,
@@ -147,16 +147,13 @@ def _advance(
 def _write_and_read(ssm: list[Array], vectors: Ref, values: Ref) -> list[Array]:
     """Returns the state with each rank's two outer products added, and leaves what the queries read in `values`."""
 
-    def spread(vector: Array, axis: int) -> Array:
-        tile: Array = plgpu.layout_cast(lax.broadcast_in_dim(vector, ssm[0].shape, (axis,)), TILE)
-        return tile
-
     def columns(which: int, rank: int) -> list[Array]:
-        return [spread(part, 1) for part in _load_parts(vectors.at[which, rank], TILE.reduce(0))]
+        parts = _load_parts(vectors.at[which, rank], TILE.reduce(0))
+        return [mosaic.spread(part, ssm[0].shape, 1, TILE) for part in parts]
 
     ranks = range(vectors.shape[1])
     for which, rank in itertools.product((LAST, NEW), ranks):
-        written = spread(_load(values.at[which, rank], TILE.reduce(1)), 0)
+        written = mosaic.spread(_load(values.at[which, rank], TILE.reduce(1)), ssm[0].shape, 0, TILE)
         ssm = [tile + written * key for tile, key in zip(ssm, columns(which, rank), strict=True)]
     for rank in ranks:
         products = [tile * query for tile, query in zip(ssm, columns(READ, rank), strict=True)]
@@ -165,8 +162,7 @@ def _write_and_read(ssm: list[Array], vectors: Ref, values: Ref) -> list[Array]:
 
 
 def _load(ref: Ref, arrangement: Any = PAIRS) -> Array:
-    values: Array = plgpu.load(ref, layout=arrangement, optimized=False)
-    return values.astype(jnp.float32)
+    return mosaic.load_direct(ref, arrangement).astype(jnp.float32)
 
 
 def _parts(ref: Ref) -> list[Ref]:

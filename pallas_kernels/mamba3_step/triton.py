@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..common import triton_launch
 from ..mamba3 import operands
-from ..mamba3.operands import ScanLayout, ScanState, ScanWeights
+from ..mamba3.operands import ScanLayout, ScanState, ScanWeights, TokenProjection
 
 MIN_DECAY_RATE, NORM_EPSILON = tl.constexpr(operands.MIN_DECAY_RATE), tl.constexpr(operands.NORM_EPSILON)
 TAU = tl.constexpr(math.tau)
@@ -22,7 +22,7 @@ SISO_REGISTERS = 168  # So that three blocks of four warps share a multiprocesso
 
 
 def step(
-    projection: Float[Array, "rows width"],
+    projection: TokenProjection,
     weights: ScanWeights,
     layout: ScanLayout,
     state: ScanState,

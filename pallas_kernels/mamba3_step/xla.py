@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ..common.reshaping import reshape
-from ..mamba3.operands import NORM_EPSILON, ScanLayout, ScanState, ScanWeights
+from ..mamba3.operands import NORM_EPSILON, ScanLayout, ScanState, ScanWeights, TokenProjection
 from ..mamba3.terms import head_vectors, rotate
 from .scalars import coefficients
 
 
 def step(
-    projection: Float[Array, "rows width"],
+    projection: TokenProjection,
     weights: ScanWeights,
     layout: ScanLayout,
     state: ScanState,

@@ -85,9 +85,8 @@ def _pallas(features: Array, head: Array, guess: Array) -> tuple[Array, Array, A
         write(Block(shape, smem), *refs)
 
     by_run = ((shape.runs, shape.rows), f32)
-    *written, maxima = shape.kernel(head_odds, [((shape.rows, shape.columns), bf16), by_run, by_run])(
-        features, head, guess
-    )
+    first_launch = shape.kernel(head_odds, [((shape.rows, shape.columns), bf16), by_run, by_run])
+    *written, maxima = first_launch(features, head, guess)
     maximum = maxima.max(axis=0)
     is_near = jnp.abs(maximum - guess) < MAX_SHIFT_ERROR
     shift, repeats = jnp.where(is_near, guess, maximum), ~is_near.reshape(-1, ROWS).all(axis=1)

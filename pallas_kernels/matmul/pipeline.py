@@ -196,5 +196,4 @@ class Block:
 
 
 def piece(values: Array, index: int) -> Array:
-    part: Array = values[:, index * PIECE : (index + 1) * PIECE]
-    return part
+    return values[:, index * PIECE : (index + 1) * PIECE]

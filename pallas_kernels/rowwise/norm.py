@@ -89,8 +89,7 @@ def _backward(keep_output: bool, saved: tuple[Array, ...], cotangents: tuple[Arr
         def step(done: Array, total: Array) -> Array:
             own = _own_rows(done)
             wide, stream, gradient = (tiles.load(ref.at[own]) for ref in (kept, d_stream, d_normed))
-            factor = plgpu.load(factors.at[own], layout=tiles.LAYOUT.reduce(1), optimized=False)
-            factor = tiles.spread(factor, wide.shape, 0)
+            factor = tiles.spread(mosaic.load_direct(factors.at[own], tiles.LAYOUT.reduce(1)), wide.shape, 0)
             unit, d_unit = wide / scales if keep_output else wide * factor, gradient * scales
             along = tiles.spread(_mean(d_unit * unit), wide.shape, 0)
             d_x[own] = (stream + factor * (d_unit - unit * along)).astype(d_x.dtype)
@@ -116,7 +115,7 @@ def _own_rows(done: Array) -> Any:
 
 
 def _scales(scale: Ref) -> Array:
-    return tiles.spread(plgpu.load(scale, layout=tiles.LAYOUT.reduce(0), optimized=False), (WARPS, *scale.shape), 1)
+    return tiles.spread(mosaic.load_direct(scale, tiles.LAYOUT.reduce(0)), (WARPS, *scale.shape), 1)
 
 
 def _mean(tile: Array) -> Array:

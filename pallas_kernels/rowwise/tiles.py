@@ -1,10 +1,13 @@
 """What the kernels share. A warp takes whole rows of a tile, and each of its threads moves four values at a time."""
 
+import functools
+
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import backends
+from pallas_kernels.common import mosaic
 from pallas_kernels.common.mosaic import Ref
 
 WARPS, COLUMNS = 4, 256
@@ -12,6 +15,7 @@ LAYOUT = plgpu.Layout.TILED(plgpu.Tiling(((WARPS, 32 * 4), (4,))), warp_dims=(-3
 COMPILER_PARAMS = plgpu.CompilerParams(
     approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
 )
+spread = functools.partial(mosaic.spread, layout=LAYOUT)
 
 
 def uses_kernel(op: str, backend: backends.Backend, x: Array, *, rows: int, columns: int, most: int = 2**31) -> bool:
@@ -28,11 +32,4 @@ def uses_kernel(op: str, backend: backends.Backend, x: Array, *, rows: int, colu
 
 def load(ref: Ref) -> Array:
     """A tile, in float32."""
-    tile: Array = plgpu.load(ref, layout=LAYOUT, optimized=False)
-    return tile.astype(jnp.float32)
-
-
-def spread(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
-    """A tile with the vector along `axis`."""
-    tile: Array = plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), LAYOUT)
-    return tile
+    return mosaic.load_direct(ref, LAYOUT).astype(jnp.float32)

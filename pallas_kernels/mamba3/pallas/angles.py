@@ -11,21 +11,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from ...common import mosaic
 from ...common.mosaic import Ref, Sum, f16, f32
-from ..tables import CHUNK, DT, Tables
+from ..tables import CHUNK, DT, Angles, Tables
 from ..terms import wrap
 from . import tiles
-from .tiles import ANGLES
+from .tiles import ANGLES, Bounds
 
 STAGES = 4
 
 
-def running_angles(
-    tables: Tables, bounds: Int[Array, "rows chunks 5 64"]
-) -> tuple[Float[Array, "rows chunks heads 64 32"], Float[Array, "rows heads 32"]]:
+def running_angles(tables: Tables, bounds: Bounds) -> tuple[Angles, Float[Array, "rows heads 32"]]:
     """Returns each token's angles in radians, and the last token's again in float32 turns."""
     rows, chunks, heads = tables.scalars.shape[:3]
 
@@ -62,9 +60,7 @@ def running_angles(
         for slot in range(min(STAGES, chunks)):
             fetch(slot, slot)
         lax.fori_loop(0, chunks, step, mosaic.zeros(CHUNK, ANGLES))
-        last[row, head] = plgpu.load(
-            smem["turns_s"].at[CHUNK - 1, :ANGLES], layout=mosaic.TILE.reduce(0), optimized=False
-        )
+        last[row, head] = mosaic.load_direct(smem["turns_s"].at[CHUNK - 1, :ANGLES], mosaic.TILE.reduce(0))
         plgpu.wait_smem_to_gmem(0)
 
     angles, last = mosaic.kernel(

@@ -1,24 +1,25 @@
 """What the kernels accept, and the derivative that joins them."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from ... import backends
 from .. import chunks
 from ..gate import by_rank, finish, is_plain, kernel_terms
-from ..operands import ScanLayout, ScanWeights
-from ..tables import CHUNK, Tables, make_tables
+from ..operands import Projection, ScanLayout, ScanOutput, ScanWeights, Ssm, Starts
+from ..tables import CHUNK, Operands, Tables, make_tables
 from ..terms import Terms, rotate
 from .angles import running_angles
 from .backward_chunks import chunk_gradients, table_gradients
 from .backward_states import state_gradients
 from .bounds import angle_bounds, make_bounds
 from .forward import forward
-from .tiles import ANGLES, HEAD, STATE
+from .tiles import ANGLES, HEAD, STATE, Bounds
 
 RANKS = (1, 2, 4)  # A rank has whole warps to itself.
 MAX_ROWS = 65_535  # CUDA's limit on the second axis of a grid.
@@ -46,81 +47,63 @@ def obstacle(layout: ScanLayout, dtype: DTypeLike, shape: tuple[int, ...] | None
 
 
 def attend(
-    projection: Float[Array, "rows length width"],
+    projection: Projection,
     terms: Terms,
     weights: ScanWeights,
-    starts: Bool[Array, "rows length"],
-    ssm: Float[Array, "rows heads 64 128"] | None,
+    starts: Starts,
+    ssm: Ssm | None,
     layout: ScanLayout,
     keep_final: bool,
-) -> tuple[Float[Array, "rows length inner"], Float[Array, "rows heads 64 128"] | None]:
+) -> tuple[ScanOutput, Ssm | None]:
     """Evaluates the sum in `terms`. Both states are turned so that the angle is zero where they stand."""
     size = CHUNK // layout.rank
     documents = chunks.document_numbers(starts, size)
     mimo_x = None if weights.mimo_x is None else weights.mimo_x.astype(jnp.float32)
     tables = make_tables(kernel_terms(terms, layout), documents)
-    y, ssm = _kernels(projection, tables, make_bounds(documents), mimo_x, ssm, layout, keep_final)
+    y, ssm = _kernels((projection, tables, make_bounds(documents), mimo_x, ssm), layout, keep_final)
     if not is_plain(layout):
         y = finish(y.reshape(*documents.shape[:2], layout.rank, size, -1), projection, terms, weights, layout)
     return y, ssm
 
 
 type Results = tuple[Array, Array | None]
-type Residuals = tuple[Array, Tables, Array, Array, Array, Array | None, Array | None, Array | None]
+type Inputs = tuple[Projection, Tables, Bounds, Array | None, Ssm | None]
+type Residuals = tuple[Operands, Array, Array | None, Array | None]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
-def _kernels(
-    projection: Array,
-    tables: Tables,
-    bounds: Array,
-    mimo_x: Array | None,
-    initial: Array | None,
-    layout: ScanLayout,
-    keep_final: bool,
-) -> Results:
-    return _forward(projection, tables, bounds, mimo_x, initial, layout, keep_final, keep_entering=False)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _kernels(inputs: Inputs, layout: ScanLayout, keep_final: bool) -> Results:
+    return _forward(inputs, layout, keep_final, keep_entering=False)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "keep_final", "keep_entering"))
 def _forward(
-    projection: Array,
-    tables: Tables,
-    bounds: Array,
-    mimo_x: Array | None,
-    initial: Array | None,
-    layout: ScanLayout,
-    keep_final: bool,
-    keep_entering: bool = True,
+    inputs: Inputs, layout: ScanLayout, keep_final: bool, keep_entering: bool = True
 ) -> tuple[Results, Residuals]:
+    projection, tables, bounds, mimo_x, initial = inputs
     angles, turns = running_angles(tables, angle_bounds(bounds, layout.rank))
-    y, final, entering = forward(
-        projection, tables, bounds, angles, mimo_x, initial, layout, keep_final=keep_final, keep_entering=keep_entering
-    )
+    operands = Operands(projection, tables, bounds, angles, mimo_x)
+    y, final, entering = forward(operands, initial, layout, keep_final=keep_final, keep_entering=keep_entering)
     final = None if final is None else rotate(final, -turns[:, :, None])
-    return (y, final), (projection, tables, bounds, angles, turns, entering, mimo_x, initial)
+    return (y, final), (operands, turns, entering, initial)
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def _backward(
-    layout: ScanLayout, residuals: Residuals, cotangents: Results
-) -> tuple[Array, Tables, None, Array | None, Array | None]:
-    projection, tables, bounds, angles, turns, entering, mimo_x, initial = residuals
+def _backward(layout: ScanLayout, residuals: Residuals, cotangents: Results) -> tuple[Any]:
+    operands, turns, entering, initial = residuals
     assert entering is not None
     d_y, d_final = cotangents
     # Turned like this, the final state acts as one more query after the last token, so it needs no angle gradient.
     d_final = None if d_final is None else rotate(d_final, turns[:, :, None])
-    d_leaving, d_initial = state_gradients(
-        projection, tables, angles, d_y, d_final, layout, keep_initial=initial is not None
-    )
-    sums = chunk_gradients(projection, tables, bounds, angles, mimo_x, entering, d_leaving, d_y, layout)
+    d_leaving, d_initial = state_gradients(operands, d_y, d_final, layout, keep_initial=initial is not None)
+    sums = chunk_gradients(operands, entering, d_leaving, d_y, layout)
     d_large, d_tables = sums.d_projection, table_gradients(sums, layout.rank)
-    d_projection, d_mimo_x = (d_large, None) if is_plain(layout) else _from_slots(d_large, projection, mimo_x, layout)
-    return d_projection, d_tables, None, d_mimo_x, d_initial
+    d_projection, d_mimo_x = (d_large, None) if is_plain(layout) else _from_slots(d_large, operands, layout)
+    return ((d_projection, d_tables, None, d_mimo_x, d_initial),)
 
 
 def _from_slots(
-    d_x: Float[Array, "rows slots inner"], projection: Array, mimo_x: Array | None, layout: ScanLayout
+    d_x: Float[Array, "rows slots inner"], operands: Operands, layout: ScanLayout
 ) -> tuple[Array, Array | None]:
     """The gradients of the projection and of `mimo_x`, from those of each slot's x."""
 
@@ -128,8 +111,7 @@ def _from_slots(
         x = chunks.split(projection[..., layout.columns["x"]], CHUNK // layout.rank)[:, :, None].astype(jnp.float32)
         return (x if mimo_x is None else x * by_rank(mimo_x)).reshape(d_x.shape)
 
-    gradients: tuple[Array, Array | None] = jax.vjp(to_slots, projection, mimo_x)[1](d_x.astype(jnp.float32))
-    return gradients
+    return jax.vjp(to_slots, operands.projection, operands.mimo_x)[1](d_x.astype(jnp.float32))
 
 
 _kernels.defvjp(lambda *args: _forward(*args), lambda layout, _, *rest: _backward(layout, *rest))

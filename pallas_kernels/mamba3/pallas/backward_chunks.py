@@ -28,13 +28,13 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
 from ...common import mosaic, patches
 from ...common.mosaic import Ref, Sum, bf16, f16, f32
 from ..gate import is_plain
-from ..operands import ScanLayout
-from ..tables import CHUNK, DT, READ, SKIP, WRITE, Tables
+from ..operands import ScanLayout, ScanOutput
+from ..tables import CHUNK, DT, READ, SKIP, WRITE, ChunkStates, Operands, Tables
 from ..terms import KEY, QUERY
 from . import tiles
 from .bounds import angle_bounds
@@ -71,21 +71,14 @@ class Outputs(NamedTuple):
 
 
 def chunk_gradients(
-    projection: Float[Array, "rows length width"],
-    tables: Tables,
-    bounds: Int[Array, "rows chunks 5 64"],
-    angles: Float[Array, "rows chunks heads 64 32"],
-    mimo_x: Float[Array, "heads rank 64"] | None,
-    entering: Float[Array, "rows chunks heads 64 128"],
-    d_leaving: Float[Array, "rows chunks heads 64 128"] | Ref,
-    d_y: Float[Array, "rows length inner"],
-    layout: ScanLayout,
+    operands: Operands, entering: ChunkStates, d_leaving: ChunkStates | Ref, d_y: ScanOutput, layout: ScanLayout
 ) -> Outputs:
     """Returns the projection's gradient, with only the columns of z and x written, and what `table_gradients` takes.
 
     Unless the gate `is_plain`, `d_y` has a row for every slot, and so has `d_projection`: that slot's gradient of x.
     If `d_leaving` is a reference, it holds the parked gradients, and is written in place of `d_projection`.
     """
+    projection, tables, bounds, angles, mimo_x = operands
     rows, chunks, heads = tables.scalars.shape[:3]
     rank, gates, park = layout.rank, is_plain(layout), isinstance(d_leaving, jax.Ref)
     grid = {"row": rows, **({"group": layout.groups} if layout.groups > 1 else {}), "chunk": chunks}

@@ -6,46 +6,39 @@ This is the only part of the backward pass that runs in order. One warpgroup wal
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from ...common import mosaic, patches
 from ...common.mosaic import Ref, Sum, bf16, f32
 from ..gate import is_plain
-from ..operands import ScanLayout
-from ..tables import CHUNK, READ, Tables
+from ..operands import ScanLayout, ScanOutput, Ssm
+from ..tables import CHUNK, READ, Operands
 from ..terms import QUERY
 from . import tiles
 from .tiles import HEAD, STATE
 
 
 def state_gradients(
-    projection: Float[Array, "rows length width"],
-    tables: Tables,
-    angles: Float[Array, "rows chunks heads 64 32"],
-    d_y: Float[Array, "rows length inner"],
-    d_final: Float[Array, "rows heads 64 128"] | None,
+    operands: Operands,
+    d_y: ScanOutput,
+    d_final: Ssm | None,
     layout: ScanLayout,
     *,
     keep_initial: bool,
     park: bool = False,
-) -> tuple[Array, Float[Array, "rows heads 64 128"] | None]:
+) -> tuple[Array, Ssm | None]:
     """Returns the gradient of the state leaving each chunk (in bf16) and, if it is to be kept, of the initial one.
 
     The first is [rows, chunks, heads, 64, 128], or with `park` an array like the projection (`tiles.parking_place`).
     """
+    projection, tables, *_ = operands
     rows, chunks, heads = tables.scalars.shape[:3]
     gates = is_plain(layout)
 
     def mamba3_state_gradients(
-        projection: Ref,
-        tables: Tables,
-        angles: Ref,
-        d_y: Ref,
-        d_final: Ref,
-        d_leaving: Ref,
-        d_initial: Ref,
-        **smem: Ref,
+        operands: Operands, d_y: Ref, d_final: Ref, d_leaving: Ref, d_initial: Ref, **smem: Ref
     ) -> None:
+        projection, tables, _, angles, _ = operands
         row, head = lax.axis_index("row"), lax.axis_index("head")
         queries = tiles.vector_set(QUERY, head, layout)
 
@@ -110,5 +103,5 @@ def state_gradients(
             "loaded": plgpu.Barrier(num_arrivals=4 + gates),
         },
         grid={"row": rows, "head": heads},
-    )(projection, tables, angles, d_y, d_final)
+    )(operands._replace(bounds=None, mimo_x=None), d_y, d_final)
     return d_leaving, d_initial

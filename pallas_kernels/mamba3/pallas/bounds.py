@@ -2,14 +2,15 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from .. import chunks
+from ..chunks import Documents
 from ..tables import CHUNK
-from .tiles import EARLIER, LATER
+from .tiles import EARLIER, LATER, Bounds
 
 
-def make_bounds(documents: Int[Array, "rows chunks size"]) -> Int[Array, "rows chunks 5 64"]:
+def make_bounds(documents: Documents) -> Bounds:
     """The table that `tiles.BOUNDS` describes. A slot meets every rank of the other tokens."""
     size = documents.shape[-1]
     mine, other = documents[..., :, None], documents[..., None, :]
@@ -27,7 +28,7 @@ def make_bounds(documents: Int[Array, "rows chunks size"]) -> Int[Array, "rows c
     return chunks.for_ranks(jnp.stack([*words, (documents == 0).astype(jnp.int32)], axis=2), CHUNK // size, axis=3)
 
 
-def angle_bounds(bounds: Int[Array, "rows chunks 5 64"], rank: int) -> Int[Array, "rows chunks 5 64"]:
+def angle_bounds(bounds: Bounds, rank: int) -> Bounds:
     """The bounds within each rank. Every rank has a copy of the angle steps, and must sum its own alone."""
     if rank == 1:
         return bounds

@@ -3,53 +3,31 @@
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
 from ...common import mosaic
 from ...common.mosaic import Ref, Sum, bf16, f32
 from ..gate import is_plain
-from ..operands import ScanLayout
-from ..tables import CHUNK, READ, SKIP, WRITE, Tables
+from ..operands import ScanLayout, ScanOutput, Ssm
+from ..tables import CHUNK, READ, SKIP, WRITE, ChunkStates, Operands
 from ..terms import KEY, QUERY
 from . import tiles
 from .tiles import HEAD, STATE
 
 
 def forward(
-    projection: Float[Array, "rows length width"],
-    tables: Tables,
-    bounds: Int[Array, "rows chunks 5 64"],
-    angles: Float[Array, "rows chunks heads 64 32"],
-    mimo_x: Float[Array, "heads rank 64"] | None,
-    initial: Float[Array, "rows heads 64 128"] | None,
-    layout: ScanLayout,
-    *,
-    keep_final: bool,
-    keep_entering: bool,
-) -> tuple[
-    Float[Array, "rows length inner"],
-    Float[Array, "rows heads 64 128"] | None,
-    Float[Array, "rows chunks heads 64 128"] | None,
-]:
+    operands: Operands, initial: Ssm | None, layout: ScanLayout, *, keep_final: bool, keep_entering: bool
+) -> tuple[ScanOutput, Ssm | None, ChunkStates | None]:
     """Returns y and, if they are to be kept, the final state and the state entering each chunk (in bf16).
 
     Unless the gate `is_plain`, the first result is not gated, and has a row for every slot.
     """
+    projection, tables, *_ = operands
     rows, chunks, heads = tables.scalars.shape[:3]
     rank, gates = layout.rank, is_plain(layout)
 
-    def mamba3_forward(
-        projection: Ref,
-        tables: Tables,
-        bounds: Ref,
-        angles: Ref,
-        mimo_x: Ref,
-        initial: Ref,
-        y: Ref,
-        final: Ref,
-        entering: Ref,
-        **smem: Ref,
-    ) -> None:
+    def mamba3_forward(operands: Operands, initial: Ref, y: Ref, final: Ref, entering: Ref, **smem: Ref) -> None:
+        projection, tables, bounds, angles, mimo_x = operands
         row, head = lax.axis_index("row"), lax.axis_index("head")
         key_s, state_s, x_s, written_s = smem["key_s"], smem["state_s"], smem["x_s"], smem["written_s"]
         keys, queries = (tiles.vector_set(which, head, layout) for which in (KEY, QUERY))
@@ -145,5 +123,5 @@ def forward(
             "gate_loaded": plgpu.Barrier() if gates else None,
         },
         grid={"row": rows, "head": heads},
-    )(projection, tables, bounds, angles, mimo_x, initial)
+    )(operands, initial)
     return y, final, entering

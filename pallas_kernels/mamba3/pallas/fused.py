@@ -8,13 +8,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array
 
 from ...common.in_place import from_refs, to_refs
 from .. import chunks
 from ..gate import is_plain
-from ..operands import ScanLayout, ScanWeights
-from ..tables import CHUNK, Tables
+from ..operands import Projection, ScanLayout, ScanOutput, ScanWeights, Starts
+from ..tables import CHUNK, Operands, Tables
 from ..terms import KEY, QUERY
 from .angles import running_angles
 from .backward_chunks import chunk_gradients
@@ -34,17 +34,12 @@ def applies(layout: ScanLayout, shape: tuple[int, ...]) -> bool:
     return fits and length % CHUNK == 0 and width == layout.width
 
 
-def scan(
-    projection: Float[Array, "rows length width"],
-    weights: ScanWeights,
-    layout: ScanLayout,
-    starts: Bool[Array, "rows length"],
-) -> Float[Array, "rows length inner"]:
+def scan(projection: Projection, weights: ScanWeights, layout: ScanLayout, starts: Starts) -> ScanOutput:
     weights = jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)
     return _kernels(projection, weights, make_bounds(chunks.document_numbers(starts, CHUNK)), layout)
 
 
-type Residuals = tuple[Array, ScanWeights, Array, Array, Tables, Array, Array | None]
+type Residuals = tuple[Operands, ScanWeights, Array, Array | None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -59,22 +54,21 @@ def _forward(
     biases = jnp.stack([weights.B_bias, weights.C_bias], axis=1)
     vectors, overlap = make_vectors(projection, weights, biases, layout)
     tables = Tables(vectors, biases, *make_scalars(projection, weights, bounds, overlap, layout))
-    angles, _ = running_angles(tables, bounds)
-    y, _, entering = forward(
-        projection, tables, bounds, angles, None, None, layout, keep_final=False, keep_entering=keep_entering
-    )
-    return y, (projection, weights, bounds, overlap, tables, angles, entering)
+    operands = Operands(projection, tables, bounds, running_angles(tables, bounds)[0])
+    y, _, entering = forward(operands, None, layout, keep_final=False, keep_entering=keep_entering)
+    return y, (operands, weights, overlap, entering)
 
 
 @functools.partial(jax.jit, static_argnames="layout")
 def _backward(layout: ScanLayout, residuals: Residuals, d_y: Array) -> tuple[Array, ScanWeights, None]:
     @jax.custom_batching.sequential_vmap  # Pallas cannot map a kernel that updates an array in place.
     def gradients(residuals: Residuals, d_y: Array) -> tuple[Array, ScanWeights]:
-        projection, weights, bounds, overlap, tables, angles, entering = residuals
+        operands, weights, overlap, entering = residuals
+        projection, tables, bounds, *_ = operands
         assert entering is not None
-        parked, _ = state_gradients(projection, tables, angles, d_y, None, layout, keep_initial=False, park=True)
+        parked, _ = state_gradients(operands, d_y, None, layout, keep_initial=False, park=True)
         (d_projection,) = to_refs([parked])
-        sums = chunk_gradients(projection, tables, bounds, angles, None, entering, d_projection, d_y, layout)
+        sums = chunk_gradients(operands, entering, d_projection, d_y, layout)
         d_overlap, (d_dt_bias, d_skip) = scalar_gradients(
             d_projection, projection, weights, bounds, overlap, tables.scalars, sums.row_sums, sums.d_speed, layout
         )

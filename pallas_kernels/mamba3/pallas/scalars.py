@@ -11,16 +11,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from ...common import mosaic, patches
 from ...common.mosaic import Ref, Sum, bf16, f32
-from ..operands import MIN_DECAY_RATE, ScanLayout, ScanWeights
+from ..operands import MIN_DECAY_RATE, Projection, ScanLayout, ScanWeights
 from ..tables import CHUNK, DT, ELAPSED, READ, SCALARS, SKIP, SOURCE, WRITE
 from ..terms import KEY, MIN_LOG2_DECAY, MIN_WEIGHT, QUERY
 from . import tiles
 from .backward_chunks import D_SKIP, KEPT, PAIRS, SCALE, STEP
-from .tiles import ANGLES
+from .tiles import ANGLES, Bounds, Overlap
 
 PARTS = 3  # Three bfloat16 numbers hold a float32.
 
@@ -69,11 +69,7 @@ class _Row(NamedTuple):
 
 
 def make_scalars(
-    projection: Float[Array, "rows length width"],
-    weights: ScanWeights,
-    bounds: Int[Array, "rows chunks 5 64"],
-    overlap: Float[Array, "rows chunks 64 heads"],
-    layout: ScanLayout,
+    projection: Projection, weights: ScanWeights, bounds: Bounds, overlap: Overlap, layout: ScanLayout
 ) -> tuple[Float[Array, "rows chunks 64 32"], Float[Array, "rows chunks heads 6 64"]]:
     """Returns `Tables.speed` and `Tables.scalars`."""
     rows, chunks, _, heads = overlap.shape
@@ -118,15 +114,15 @@ def make_scalars(
 
 def scalar_gradients(
     d_projection: Ref,
-    projection: Float[Array, "rows length width"],
+    projection: Projection,
     weights: ScanWeights,
-    bounds: Int[Array, "rows chunks 5 64"],
-    overlap: Float[Array, "rows chunks 64 heads"],
+    bounds: Bounds,
+    overlap: Overlap,
     scalars: Float[Array, "rows chunks heads 6 64"],
     row_sums: Float[Array, "8 rows chunks heads 64"],
     d_speed: Float[Array, "2 rows chunks 64 32"],
     layout: ScanLayout,
-) -> tuple[Float[Array, "rows chunks 64 heads"], Float[Array, "2 heads"]]:
+) -> tuple[Overlap, Float[Array, "2 heads"]]:
     """Writes the columns after C, from what `chunk_gradients` gives.
 
     Returns the gradient of the overlap, and those of `dt_bias` and D. Logarithms are natural here.
@@ -134,18 +130,8 @@ def scalar_gradients(
     rows, chunks, _, heads = overlap.shape
     first = layout.columns["dt"].start
 
-    def mamba3_scalar_gradients(
-        projection: Ref,
-        dt_bias: Ref,
-        bounds: Ref,
-        overlap: Ref,
-        scalars: Ref,
-        row_sums: Ref,
-        d_speed: Ref,
-        d_overlap: Ref,
-        d_weights: Ref,
-        **smem: Ref,
-    ) -> None:
+    def mamba3_scalar_gradients(inputs: tuple[Ref, ...], d_overlap: Ref, d_weights: Ref, **smem: Ref) -> None:
+        projection, dt_bias, bounds, overlap, scalars, row_sums, d_speed = inputs
         row, chunk = lax.axis_index("row"), lax.axis_index("chunk")
         tokens = _Row(projection.at[row], bounds.at[row], dt_bias, layout)
 
@@ -196,7 +182,7 @@ def scalar_gradients(
         scratch_types={**_buffers(heads, 2), "d_fields_s": mosaic.operand_buffer(CHUNK, layout.width - first)},
         grid={"row": rows, "chunk": chunks},
         params=mosaic.PRECISE_PARAMS,
-    )(projection, weights.dt_bias, bounds, overlap, scalars, row_sums, d_speed)
+    )((projection, weights.dt_bias, bounds, overlap, scalars, row_sums, d_speed))
     return d_overlap, d_weights.sum(axis=(0, 1))[:, :heads]
 
 

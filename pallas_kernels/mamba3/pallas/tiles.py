@@ -6,10 +6,10 @@ A tile's row is a token. For MIMO it is a slot, one rank of one token (`chunks.f
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
 
 from ...common import patches
 from ...common.mosaic import Ref, bf16, f16, f32, index, load, operand_buffer, per_column, per_row, zeros
@@ -20,6 +20,8 @@ HEAD, STATE, ANGLES = 64, 128, 32
 # The rows of the table of document bounds. Two words of bits say which tokens of the chunk come earlier in a token's
 # document, and two which come later. The last row says whether that document runs in from the chunk before.
 BOUNDS = EARLIER, _, LATER, _, CONTINUES = range(5)
+type Bounds = Int[Array, "rows chunks 5 64"]
+type Overlap = Float[Array, "rows chunks 64 heads"]
 
 
 def angle_buffer() -> Any:

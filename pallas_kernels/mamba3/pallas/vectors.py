@@ -9,21 +9,18 @@ from jaxtyping import Array, Float
 
 from ...common import mosaic
 from ...common.mosaic import Ref, Sum, bf16, f32
-from ..operands import NORM_EPSILON, ScanLayout, ScanWeights
-from ..tables import CHUNK
+from ..operands import NORM_EPSILON, Projection, ScanLayout, ScanWeights
+from ..tables import CHUNK, Vectors
 from ..terms import KEY, QUERY
 from . import tiles
-from .tiles import STATE
+from .tiles import STATE, Overlap
 
 PARTS = 64
 
 
 def make_vectors(
-    projection: Float[Array, "rows length width"],
-    weights: ScanWeights,
-    biases: Float[Array, "heads 2 128"],
-    layout: ScanLayout,
-) -> tuple[Float[Array, "rows chunks 64 256"], Float[Array, "rows chunks 64 heads"]]:
+    projection: Projection, weights: ScanWeights, biases: Float[Array, "heads 2 128"], layout: ScanLayout
+) -> tuple[Vectors, Overlap]:
     """Returns `Tables.vectors`, and each head's (C + C_bias) . (B + B_bias)."""
     rows, chunks, heads = len(projection), projection.shape[1] // CHUNK, layout.heads
 
@@ -51,6 +48,7 @@ def make_vectors(
         overlap[row, chunk] = with_biases + mosaic.broadcast_per_row(shared, heads) + mosaic.per_column(constant)
         plgpu.wait_smem_to_gmem(0)
 
+    joined, constant = biases.astype(bf16).reshape(heads, -1), jnp.sum(weights.B_bias * weights.C_bias, axis=-1)
     vectors, overlap = mosaic.kernel(
         mamba3_vectors,
         write=[((rows, chunks, CHUNK, 2 * STATE), bf16), ((rows, chunks, CHUNK, heads), f32)],
@@ -61,38 +59,25 @@ def make_vectors(
         },
         grid={"row": rows, "chunk": chunks},
         params=mosaic.PRECISE_PARAMS,
-    )(
-        projection,
-        (weights.B_norm, weights.C_norm),
-        biases.astype(bf16).reshape(heads, -1),
-        jnp.sum(weights.B_bias * weights.C_bias, axis=-1),
-    )
+    )(projection, (weights.B_norm, weights.C_norm), joined, constant)
     return vectors, overlap
 
 
 def vector_gradients(
     d_projection: Ref,
-    projection: Float[Array, "rows length width"],
+    projection: Projection,
     weights: ScanWeights,
     biases: Float[Array, "heads 2 128"],
-    vectors: Float[Array, "rows chunks 64 256"],
-    d_vectors: Float[Array, "rows chunks 64 256"],
-    d_overlap: Float[Array, "rows chunks 64 heads"],
+    vectors: Vectors,
+    d_vectors: Vectors,
+    d_overlap: Overlap,
     layout: ScanLayout,
 ) -> tuple[Float[Array, "2 128"], Float[Array, "heads 2 128"]]:
     """Writes the columns of B and C. Returns the gradients of their norms' scales and, by the overlap, their biases."""
     rows, chunks, _, heads = d_overlap.shape
 
-    def mamba3_vector_gradients(
-        projection: Ref,
-        scales: Ref,
-        biases: Ref,
-        vectors: Ref,
-        d_vectors: Ref,
-        d_overlap: Ref,
-        d_scales: Ref,
-        **smem: Ref,
-    ) -> None:
+    def mamba3_vector_gradients(inputs: tuple[Ref, ...], d_scales: Ref, **smem: Ref) -> None:
+        projection, scales, biases, vectors, d_vectors, d_overlap = inputs
         row, chunk, side = (lax.axis_index(name) for name in ("row", "chunk", "side"))
         mosaic.fetch(
             smem["loaded"],
@@ -115,6 +100,8 @@ def vector_gradients(
         plgpu.copy_smem_to_gmem(smem["raw_s"], _raw(d_projection, row, chunk, side, layout))
         plgpu.wait_smem_to_gmem(0)
 
+    scales = jnp.stack([weights.B_norm, weights.C_norm])
+    by_side = jnp.pad(biases.astype(bf16).swapaxes(0, 1), ((0, 0), (0, CHUNK - heads), (0, 0)))
     d_scales = mosaic.kernel(
         mamba3_vector_gradients,
         write=((rows, chunks, 2, STATE), f32),
@@ -124,14 +111,7 @@ def vector_gradients(
         },
         grid={"row": rows, "chunk": chunks, "side": 2},
         params=mosaic.PRECISE_PARAMS,
-    )(
-        projection,
-        jnp.stack([weights.B_norm, weights.C_norm]),
-        jnp.pad(biases.astype(bf16).swapaxes(0, 1), ((0, 0), (0, CHUNK - heads), (0, 0))),
-        vectors,
-        d_vectors,
-        d_overlap,
-    )
+    )((projection, scales, by_side, vectors, d_vectors, d_overlap))
     # In parts, since cuBLAS would leave so long a sum with so small a result to a few multiprocessors.
     parts = (x.reshape(math.gcd(rows * chunks, PARTS), -1, x.shape[-1]) for x in (d_overlap.astype(bf16), vectors))
     with_vectors = lax.optimization_barrier(jnp.einsum("pth,ptn->phn", *parts, preferred_element_type=f32)).sum(axis=0)

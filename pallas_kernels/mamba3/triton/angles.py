@@ -6,17 +6,18 @@ A masked matmul sums the steps, so that nothing of one document reaches the next
 import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from ..tables import Tables
+from ..chunks import Documents
+from ..tables import Angles, Tables
 from . import tiles
 from .sizes import Sizes
 from .tiles import CHUNK, DT, PAIRS, QUERY, TAU
 
 
 def running_angles(
-    sizes: Sizes, tables: Tables, documents: Int[Array, "rows chunks 64"]
-) -> tuple[Float[Array, "rows chunks heads 64 angles"], Float[Array, "rows heads angles"]]:
+    sizes: Sizes, tables: Tables, documents: Documents
+) -> tuple[Angles, Float[Array, "rows heads angles"]]:
     """Returns each token's angles in float16 radians, and the last token's again in float32 turns."""
     rows, chunks, size, count = tables.speed.shape
     angles, last = tiles.launch(

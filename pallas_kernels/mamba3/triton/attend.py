@@ -8,12 +8,12 @@ rearranged for that, and JAX differentiates it.
 import jax.numpy as jnp
 from jax.experimental.pallas import cdiv
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array
 
 from ...common import triton_launch
 from .. import chunks
 from ..gate import finish, is_plain, kernel_terms
-from ..operands import ScanLayout, ScanWeights
+from ..operands import Projection, ScanLayout, ScanOutput, ScanWeights, Ssm, Starts
 from ..tables import CHUNK, make_tables
 from ..terms import Terms, rotate
 from .sizes import BLOCK, MAX_HEAD_TILE, MIN_HEAD_TILE, PAIRS, Sizes
@@ -33,13 +33,8 @@ def obstacle(layout: ScanLayout, dtype: DTypeLike) -> str | None:
 
 
 def attend(
-    projection: Float[Array, "rows length width"],
-    terms: Terms,
-    weights: ScanWeights,
-    starts: Bool[Array, "rows length"],
-    ssm: Float[Array, "rows heads head_size state"] | None,
-    layout: ScanLayout,
-) -> tuple[Float[Array, "rows length inner"], Float[Array, "rows heads head_size state"]]:
+    projection: Projection, terms: Terms, weights: ScanWeights, starts: Starts, ssm: Ssm | None, layout: ScanLayout
+) -> tuple[ScanOutput, Ssm]:
     """Evaluates the sum in `terms`. Both states are turned so that the angle is zero where they stand."""
     from .derivative import scan
 

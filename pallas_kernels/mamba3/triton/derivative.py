@@ -3,9 +3,11 @@
 import functools
 
 import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
-from ..tables import DT, Tables
+from ..chunks import Documents
+from ..operands import Projection
+from ..tables import DT, Operands, Tables, TiledSsm
 from .angles import running_angles
 from .outputs import outputs
 from .sizes import Sizes
@@ -14,17 +16,11 @@ from .value_gradients import value_gradients
 from .vector_gradients import vector_gradients
 
 type Results = tuple[Array, Array, Array]
-type Residuals = tuple[Array, Tables, Array, Array, Array]
+type Residuals = tuple[Operands, Array]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def scan(
-    sizes: Sizes,
-    projection: Float[Array, "rows length width"],
-    tables: Tables,
-    documents: Int[Array, "rows chunks 64"],
-    initial: Float[Array, "rows heads head_tile state"],
-) -> Results:
+def scan(sizes: Sizes, projection: Projection, tables: Tables, documents: Documents, initial: TiledSsm) -> Results:
     """Returns y, the final state, and the last token's angles in turns.
 
     The caller must turn the final state back by those angles. It then acts as one more query after the last token,
@@ -37,18 +33,17 @@ def _forward(
     sizes: Sizes, projection: Array, tables: Tables, documents: Array, initial: Array
 ) -> tuple[Results, Residuals]:
     angles, turns = running_angles(sizes, tables, documents)
-    entering, final = chunk_states(sizes, projection, tables, angles, initial)
-    y = outputs(sizes, projection, tables, documents, angles, entering)
-    return (y, final, turns), (projection, tables, documents, angles, entering)
+    operands = Operands(projection, tables, documents, angles)
+    entering, final = chunk_states(sizes, operands, initial)
+    return (outputs(sizes, operands, entering), final, turns), (operands, entering)
 
 
 def _backward(sizes: Sizes, residuals: Residuals, cotangents: Results) -> tuple[Array, Tables, None, Array]:
-    projection, tables, documents, angles, entering = residuals
-    d_y, d_final, _ = cotangents
-    d_leaving, d_initial = state_gradients(sizes, projection, tables, angles, d_y, d_final)
-    operands = (projection, d_y, tables, documents, angles, entering, d_leaving)
-    d_projection, d_scalars, d_scores, spanning = value_gradients(sizes, *operands)
-    d_vectors, d_biases, d_speed, d_dt = vector_gradients(sizes, *operands, d_scores, spanning)
+    (operands, entering), (d_y, d_final, _) = residuals, cotangents
+    d_leaving, d_initial = state_gradients(sizes, operands, d_y, d_final)
+    shared = sizes, operands, d_y, entering, d_leaving
+    d_projection, d_scalars, d_scores, spanning = value_gradients(*shared)
+    d_vectors, d_biases, d_speed, d_dt = vector_gradients(*shared, d_scores, spanning)
     return d_projection, Tables(d_vectors, d_biases, d_speed, d_scalars.at[:, :, :, DT].set(d_dt)), None, d_initial
 
 

@@ -3,22 +3,16 @@
 import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float, Int
 
-from ..tables import Tables
+from ..operands import ScanOutput
+from ..tables import ChunkStates, Operands
 from . import prefetch, tiles
 from .sizes import Sizes
 from .tiles import QUERY, READ, SKIP
 
 
-def outputs(
-    sizes: Sizes,
-    projection: Float[Array, "rows length width"],
-    tables: Tables,
-    documents: Int[Array, "rows chunks 64"],
-    angles: Float[Array, "rows chunks heads 64 angles"],
-    entering: Float[Array, "rows chunks heads head_tile state"],
-) -> Float[Array, "rows length inner"]:
+def outputs(sizes: Sizes, operands: Operands, entering: ChunkStates) -> ScanOutput:
+    projection, tables, documents, angles, _ = operands
     (y,) = tiles.launch(
         mamba3_outputs,
         sizes.rows * sizes.chunks * sizes.heads,

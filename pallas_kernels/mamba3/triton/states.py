@@ -6,40 +6,29 @@ One kernel gives both: keys carry x forwards, and queries carry the output's gra
 import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from ..tables import Tables
+from ..operands import ScanOutput
+from ..tables import ChunkStates, Operands, TiledSsm
 from . import prefetch, tiles
 from .sizes import Sizes
 from .tiles import KEY, QUERY
 
 
-def chunk_states(
-    sizes: Sizes,
-    projection: Float[Array, "rows length width"],
-    tables: Tables,
-    angles: Float[Array, "rows chunks heads 64 angles"],
-    initial: Float[Array, "rows heads head_tile state"],
-) -> tuple[Float[Array, "rows chunks heads head_tile state"], Float[Array, "rows heads head_tile state"]]:
+def chunk_states(sizes: Sizes, operands: Operands, initial: TiledSsm) -> tuple[ChunkStates, TiledSsm]:
     """Returns the state entering each chunk (in bf16), and the final one."""
-    return _walk(sizes, KEY.value, projection, projection, tables, angles, initial)  # This side reads no d_y.
+    return _walk(sizes, KEY.value, operands, operands.projection, initial)  # This side reads no d_y.
 
 
 def state_gradients(
-    sizes: Sizes,
-    projection: Float[Array, "rows length width"],
-    tables: Tables,
-    angles: Float[Array, "rows chunks heads 64 angles"],
-    d_y: Float[Array, "rows length inner"],
-    d_final: Float[Array, "rows heads head_tile state"],
-) -> tuple[Float[Array, "rows chunks heads head_tile state"], Float[Array, "rows heads head_tile state"]]:
+    sizes: Sizes, operands: Operands, d_y: ScanOutput, d_final: TiledSsm
+) -> tuple[ChunkStates, TiledSsm]:
     """Returns the gradient of the state leaving each chunk (in bf16), and of the initial one."""
-    return _walk(sizes, QUERY.value, projection, d_y, tables, angles, d_final)
+    return _walk(sizes, QUERY.value, operands, d_y, d_final)
 
 
-def _walk(
-    sizes: Sizes, side: int, projection: Array, d_y: Array, tables: Tables, angles: Array, first: Array
-) -> tuple[Array, Array]:
+def _walk(sizes: Sizes, side: int, operands: Operands, d_y: Array, first: Array) -> tuple[Array, Array]:
+    projection, tables, _, angles, _ = operands
     states, last = tiles.launch(
         mamba3_states,
         sizes.rows * sizes.heads * sizes.blocks,

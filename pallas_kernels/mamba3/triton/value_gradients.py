@@ -12,9 +12,10 @@ import math
 import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
-from ..tables import Tables
+from ..operands import ScanOutput
+from ..tables import ChunkStates, Operands
 from . import prefetch, tiles
 from .sizes import Sizes
 from .tiles import CHUNK, ELAPSED, KEY, PAIRS, QUERY, READ, SKIP, SOURCE, WRITE
@@ -23,20 +24,14 @@ LN2 = tl.constexpr(math.log(2))
 
 
 def value_gradients(
-    sizes: Sizes,
-    projection: Float[Array, "rows length width"],
-    d_y: Float[Array, "rows length inner"],
-    tables: Tables,
-    documents: Int[Array, "rows chunks 64"],
-    angles: Float[Array, "rows chunks heads 64 angles"],
-    entering: Float[Array, "rows chunks heads head_tile state"],
-    d_leaving: Float[Array, "rows chunks heads head_tile state"],
+    sizes: Sizes, operands: Operands, d_y: ScanOutput, entering: ChunkStates, d_leaving: ChunkStates
 ) -> tuple[Array, Array, Array, Array]:
     """Returns four gradients.
 
     They are of the projection, with only the columns of z and x written; of the scalars, with all but `DT` written; of
     each product of a query and a key (in bf16); and of a turn of the state as it crosses each chunk.
     """
+    projection, tables, documents, angles, _ = operands
     units = sizes.rows, sizes.chunks, sizes.heads
     # The register cap causes spills, but fits a third block. That is faster with `base`'s tiles; others are untimed.
     has_base_tiles = (sizes.head_tile, sizes.blocks, sizes.turning) == (64, 2, 1)

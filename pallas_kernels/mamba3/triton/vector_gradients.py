@@ -12,9 +12,10 @@ Nothing is carried along the row, so the error does not grow with the length.
 import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from ..tables import Tables
+from ..operands import ScanOutput
+from ..tables import ChunkStates, Operands
 from . import prefetch, tiles
 from .sizes import Sizes
 from .tiles import BLOCK, CHUNK, DT, KEY, PAIRS, QUERY, TAU
@@ -22,17 +23,15 @@ from .tiles import BLOCK, CHUNK, DT, KEY, PAIRS, QUERY, TAU
 
 def vector_gradients(
     sizes: Sizes,
-    projection: Float[Array, "rows length width"],
-    d_y: Float[Array, "rows length inner"],
-    tables: Tables,
-    documents: Int[Array, "rows chunks 64"],
-    angles: Float[Array, "rows chunks heads 64 angles"],
-    entering: Float[Array, "rows chunks heads head_tile state"],
-    d_leaving: Float[Array, "rows chunks heads head_tile state"],
+    operands: Operands,
+    d_y: ScanOutput,
+    entering: ChunkStates,
+    d_leaving: ChunkStates,
     d_scores: Float[Array, "rows chunks heads 64 64"],
     spanning: Float[Array, "rows chunks heads angles"],
 ) -> tuple[Array, Array, Array, Float[Array, "rows chunks heads 64"]]:
     """Returns the gradients of the tables' vectors, biases and speed, and of the `DT` row of their scalars."""
+    projection, tables, documents, angles, _ = operands
     d_vectors, d_biases, d_speed, d_dt = tiles.launch(
         mamba3_vector_gradients,
         sizes.rows * sizes.chunks * sizes.groups * sizes.blocks * 2,
