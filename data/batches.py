@@ -4,6 +4,7 @@ import logging
 import time
 import weakref
 from collections.abc import Callable
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MAX_QUIET_EPOCHS = 4
+type Dataset = grain.IterDataset[TokenBatch]
 
 
 def dataset(
@@ -37,8 +39,6 @@ def dataset(
     """An endless Grain dataset of `TokenBatch`, in NumPy. An iterator's state is a `Position`. Close it after use.
 
     Args:
-        corpus: what to read.
-        tokenizer: how to encode it.
         rows: rows in the global batch.
         length: targets in a row.
         steps: the length of the run, which only places the phases of a blend. It may change on resume.
@@ -59,16 +59,30 @@ def dataset(
 
 
 class ReadAhead:
-    """What `read_ahead` returns. Close it, or use it in a `with`, to end its threads."""
+    """Reads any Grain dataset of batches ahead, from now until it is closed or its `with` block ends.
 
-    def __init__(self, iterator: "grain.DatasetIterator[Any]") -> None:
+    It yields `(batch as placed, position after it, seconds waited for it)`.
+
+    Args:
+        position: that of the last batch used, to resume: the state of the dataset's iterator.
+        place: moves a batch to the devices, on a prefetch thread.
+        burst: how many batches the caller takes at once. That many, and a few more, are kept ready.
+    """
+
+    def __init__(
+        self, dataset: Dataset, position: Position | None, place: Callable[[TokenBatch], Any], burst: int = 1
+    ) -> None:
+        from .prefetch import Prefetch
         from .stream import interrupt
 
         def shut_down() -> None:
             interrupt(iterator)
             iterator.close()
 
-        self._iterator = iterator
+        self._iterator = iterator = Prefetch(iter(dataset.map(place)), prefetch_buffer_size=burst + 3)
+        if position is not None:
+            iterator.set_state(position)
+        iterator.start_prefetch()
         self._error: Exception | None = None
         self._close = weakref.finalize(self, shut_down)  # at exit too, while the threads can still end
 
@@ -96,21 +110,7 @@ class ReadAhead:
         self.close()
 
 
-def read_ahead(
-    dataset: "grain.IterDataset[TokenBatch]",
-    position: Position | None,
-    place: Callable[[TokenBatch], Any],
-    burst: int = 1,
-) -> ReadAhead:
-    """Starts reading at once, and yields `(batch as placed, position after it, seconds waited for it)`.
-
-    Args:
-        dataset: any Grain dataset of `TokenBatch`.
-        position: that of the last batch used, to resume: the state of the dataset's iterator.
-        place: moves a batch to the devices, on a prefetch thread.
-        burst: how many batches the caller takes at once. That many, and a few more, are kept ready.
-    """
-    return ReadAhead(_start(dataset, position, place, burst))
+read_ahead = ReadAhead
 
 
 class Batch(NamedTuple):
@@ -143,22 +143,11 @@ class Batches(ReadAhead):
         burst: int = 1,
     ) -> None:
         batches = dataset(corpus, tokenizer, rows=rows, length=length, steps=steps, seed=seed, host=host)
-        super().__init__(_start(batches, position, lambda batch: (place or _device_put)(batch.tokens), burst))
+        put = place or import_module("jax").device_put
+        super().__init__(batches, position, lambda batch: put(batch.tokens), burst)
 
     def __next__(self) -> Batch:
         return Batch(*super().__next__())
-
-
-def _start(
-    dataset: "grain.IterDataset[TokenBatch]", position: Position | None, place: Callable[[TokenBatch], Any], burst: int
-) -> "grain.DatasetIterator[Any]":
-    from .prefetch import Prefetch
-
-    iterator = Prefetch(iter(dataset.map(place)), prefetch_buffer_size=burst + 3)
-    if position is not None:
-        iterator.set_state(position)
-    iterator.start_prefetch()
-    return iterator
 
 
 def _check_sizes(corpus: Corpus, tokenizer: Tokenizer, length: int, per_step: int, steps: int) -> None:
@@ -172,9 +161,3 @@ def _check_sizes(corpus: Corpus, tokenizer: Tokenizer, length: int, per_step: in
                 "This run will repeat %s (about %s tokens) about %.1f times; past %d, repeats teach less and less.",
                 *(source.name, f"{tokens:,}", epochs, _MAX_QUIET_EPOCHS),
             )
-
-
-def _device_put(rows: NDArray[np.int32]) -> Any:
-    import jax
-
-    return jax.device_put(rows)

@@ -1,9 +1,8 @@
 """A corpus: the sources to train on, the text to validate on, and a record of exactly which data that is."""
 
 import hashlib
-import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -11,7 +10,7 @@ from itertools import repeat
 from threading import Event
 from typing import Any
 
-from hydra_jax.base import cache
+from hydra_jax.base import cache, checksums
 from hydra_jax.base.errors import DataError, check_format
 
 from .blend import Blend, Entry
@@ -70,11 +69,13 @@ class Corpus:
         """The validation documents. A cap picks the same ones every time, with an equal allowance for each source."""
         documents: list[str] = []
         for part in self._validation:
-            if max_bytes is None:
-                documents += _whole(part) if isinstance(part, Source) else part
+            budget = None if max_bytes is None else max_bytes // len(self._validation)
+            if not isinstance(part, Source):
+                documents += part if budget is None else head(part, budget)
+            elif budget is None:
+                documents += (text for f in part.files for block in read_blocks(f, part.column) for text in block.texts)
             else:
-                budget = max_bytes // len(self._validation)
-                documents += part.sample(budget, Event()) if isinstance(part, Source) else head(part, budget)
+                documents += part.sample(budget, Event())
         if not documents:
             each = f" for each of {len(self._validation)} sources" if len(self._validation) > 1 else ""
             raise DataError(f"--val-bytes {max_bytes} leaves no room for one character of text{each}. Raise it.")
@@ -148,7 +149,7 @@ def digest(value: object) -> str:
     """An identity's digest ignores its format, so that a stored position fits whenever the data is the same."""
     if isinstance(value, dict) and "format" in value:
         value = value | {"format": 1}
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return checksums.of_json(value)[:16]
 
 
 def _in_parallel[T](work: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
@@ -165,10 +166,6 @@ def _validation_source(name: str, files: Sequence[DataFile], column: str, stop: 
     source = Source(f"The validation set of {name}", tuple(files), column, passage_chars=MAX_DOCUMENT_BYTES)
     source.glimpse(stop)
     return source
-
-
-def _whole(source: Source) -> Iterator[str]:
-    return (text for file in source.files for block in read_blocks(file, source.column) for text in block.texts)
 
 
 def _record(files: Sequence[DataFile]) -> dict[str, Any]:

@@ -11,12 +11,14 @@ from pathlib import Path, PurePosixPath
 from threading import Event, Lock
 from typing import BinaryIO
 
+from rich.filesize import decimal
+
 from hydra_jax.base.errors import DataError
 from hydra_jax.base.paths import expand
 
 from .legacy import role as legacy_role
 from .names import COMPRESSED, NOTES, PROJECT_FILES, format_of, role
-from .wording import first_few, in_units
+from .wording import first_few
 
 SUPPORTED = "Data files are .parquet, .jsonl or .txt, the last two also as .gz or .zst."
 _TEXT_WHEN_NAMED = (".md", ".rst", ".raw")
@@ -164,7 +166,7 @@ def refuse_pointer(file: DataFile, stop: Event | None = None) -> None:
 def summary(files: Sequence[DataFile]) -> str:
     packed = [file.compressed or file.format == "parquet" for file in files]
     label = "" if not any(packed) else " compressed" if all(packed) else ", partly compressed"
-    return f"{first_few([file.path for file in files])} ({in_units(sum(file.size for file in files))}{label})"
+    return f"{first_few([file.path for file in files])} ({decimal(sum(file.size for file in files))}{label})"
 
 
 def left_out_lines(left_out: dict[str, str]) -> list[str]:

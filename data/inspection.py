@@ -28,9 +28,9 @@ class Inspection:
     left_out: dict[str, str] = field(default_factory=dict)
     """Each file that would not be read, and why."""
 
-    def _add(self, file: DataFile, column: str) -> None:
-        self.files.append(file.path)
-        for block in read_blocks(file, column):
+    def _add(self, files: list[DataFile], column: str) -> None:
+        self.files += (file.path for file in files)
+        for block in (block for file in files for block in read_blocks(file, column)):
             self.documents += len(block.texts)
             self.bytes += sum(len(text.encode()) for text in block.texts)
             self.skipped += block.skipped
@@ -42,13 +42,10 @@ def inspect(config: DataConfig) -> Inspection:
     blend, listings, given, left_out = choose(config, {})
     train, validation = Inspection(left_out=left_out), Inspection()
     for entry, listing in zip(blend.entries, listings, strict=True):
-        for file in listing.train:
-            train._add(file, entry.column)
-        for file in listing.validation:
-            validation._add(file, entry.column)
+        train._add(listing.train, entry.column)
+        validation._add(listing.validation, entry.column)
     for entry, files in given:
-        for file in files:
-            validation._add(file, entry.column)
+        validation._add(files, entry.column)
     train.validation = validation if validation.files else None
     return train
 

@@ -83,17 +83,12 @@ def validation_batches(
         raise DataError(f"A batch needs at least one row of one token, not {rows} rows of {length}.")
     size = rows * length
     rest = np.empty(0, np.int32)
-    for tokens in _token_runs(documents, tokenizer):
+    for index, piece in (part for document in documents for part in enumerate(cut(document, CHUNK_CHARS))):
+        tokens = tokenizer.encode_documents([piece])[index > 0 :]  # Only the first piece keeps its BOS.
         whole, rest = _cut_rows(np.concatenate([rest, tokens]), size)
         yield from (_cut_rows(batch, length)[0].copy() for batch in whole)
     if len(rest) > 1:
         yield _cut_rows(np.pad(rest, (0, size + 1 - len(rest)), constant_values=tokenizer.bos_id), length)[0].copy()
-
-
-def _token_runs(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[NDArray[np.int32]]:
-    for document in documents:
-        for index, piece in enumerate(cut(document, CHUNK_CHARS)):
-            yield tokenizer.encode_documents([piece])[index > 0 :]
 
 
 def _cut_rows(tokens: NDArray[np.int32], length: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:

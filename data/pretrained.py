@@ -26,13 +26,9 @@ _BYTE = re.compile("<0x[0-9A-F]{2}>")
 class Pretrained:
     """Gives the library's ids, but puts no space before a text: a document's tokens must spell that document.
 
-    Args:
-        definition: The library's file.
-        declared: The `bos_token` and `eos_token` that it names. None is format 1, which knows these tokens only by
-            their usual names, and keeps a special id that the library finds in a text.
-
-    Attributes:
-        fits_format_1: Whether None would give the same ids.
+    `declared` has the `bos_token` and `eos_token` that the file names. None is format 1, which knows these tokens only
+    by their usual names, and keeps a special id that the library finds in a text. `fits_format_1` says whether None
+    would give the same ids.
     """
 
     def __init__(self, definition: dict[str, Any], declared: Mapping[str, str] | None) -> None:

@@ -7,6 +7,7 @@ but its own share, the streams finish an epoch together, and one file serves any
 
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -128,9 +129,7 @@ class Source:
                 texts = replace(self, passage_chars=passage_chars)._survey(_SURVEY_CHARS, stop)
                 if len(set(texts)) > 1:
                     break
-        cost: dict[str, int] = {}
-        for text in texts:
-            cost[text] = cost.get(text, 0) + len(text)
+        cost = {text: copies * len(text) for text, copies in Counter(texts).items()}
         if len(cost) < 2:
             raise DataError(
                 f"{self.name} has too little distinct text ({chars:,} characters) to set some aside for validation. "

@@ -3,8 +3,22 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from hydra_jax.base.errors import DataError
+
 # Greedy prefixes: each finds the last line start, or else the last word end, in the range that it is given.
 _BREAKS = (re.compile(r".*\S\n\n?(?=\w)", re.DOTALL), re.compile(r".*\S(?= \S)", re.DOTALL))
+
+
+def strings(texts: Iterable[str], name: str) -> Iterator[str]:
+    """Checks a user's argument as it is read."""
+    if isinstance(texts, str | bytes):
+        raise DataError(f"{name} must be a list of strings. Put the one string in a list.")
+    if not isinstance(texts, Iterable):
+        raise DataError(f"{name} must be a list of strings, not {texts!r}.")
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise DataError(f"{name} must be a list of strings, but item {index} is of type {type(text).__name__}.")
+        yield text
 
 
 def repair(text: str) -> str:

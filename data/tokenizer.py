@@ -1,7 +1,6 @@
 """The tokenizer: a byte-level BPE trained by rustbpe and run by tiktoken, or an existing `tokenizer.json`."""
 
 import base64
-import hashlib
 import json
 import logging
 import os
@@ -15,14 +14,14 @@ import numpy as np
 import tiktoken
 from numpy.typing import NDArray
 
-from hydra_jax.base import atomic
+from hydra_jax.base import atomic, checksums
 from hydra_jax.base.errors import DataError, OutageError, check_format
 from hydra_jax.base.paths import expand
 
 from .end_tokens import CONFIG_FILES, declared
 from .library_format import from_ranks
 from .pretrained import BOS, Pretrained
-from .text import cut, repair
+from .text import cut, repair, strings
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +57,7 @@ class Tokenizer:
         if not isinstance(vocab_size, int | np.integer) or vocab_size < 257:
             raise DataError(f"A vocabulary of {vocab_size!r} cannot hold the 256 bytes and BOS. Ask for 257 or more.")
         # rustbpe turns an exception from its iterator into its own, so the documents are read first.
-        pieces = [piece for text in _texts(documents) for piece in cut(text, _TRAIN_CHARS)]
+        pieces = [piece for text in strings(documents, "documents") for piece in cut(repair(text), _TRAIN_CHARS)]
         trainer = rustbpe.Tokenizer()
         trainer.train_from_iterator(iter(pieces), vocab_size - 1)
         ranked = sorted(trainer.get_mergeable_ranks(), key=lambda item: item[1])
@@ -117,7 +116,7 @@ class Tokenizer:
                     tokenizer._stored = plain
                 return tokenizer
             check_format(f"The tokenizer {name}", stored.get("format"), DECLARED_FORMAT)
-            if stored.pop("digest") != _digest(stored):
+            if stored.pop("digest") != checksums.of_json(stored):
                 raise ValueError("its content does not match its digest")
             return cls(stored)
         except json.JSONDecodeError as error:
@@ -150,7 +149,7 @@ class Tokenizer:
     @cached_property
     def digest(self) -> str:
         """A SHA-256 of the content, which saving and loading keep."""
-        return _digest(self._stored)
+        return checksums.of_json(self._stored)
 
     def encode(self, text: str) -> list[int]:
         """The ids of a text, with no BOS."""
@@ -164,7 +163,7 @@ class Tokenizer:
 
     def encode_documents(self, documents: Iterable[str]) -> NDArray[np.int32]:
         """The documents end to end, each after a BOS. Other threads run meanwhile."""
-        return self._engine.encode(_texts(documents))
+        return self._engine.encode([repair(text) for text in strings(documents, "documents")])
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids. Special ids have none, and a broken character becomes U+FFFD."""
@@ -216,17 +215,3 @@ class _Tiktoken:
             )
         encoding: tiktoken.Encoding = self._local.encoding
         return encoding.encode_to_numpy(text, allowed_special=special, disallowed_special=())
-
-
-def _texts(documents: Iterable[str]) -> list[str]:
-    if isinstance(documents, str | bytes) or not isinstance(documents, Iterable):
-        raise DataError(f"documents must be a list of strings, not of type {type(documents).__name__}.")
-    texts = list(documents)
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise DataError(f"documents must be a list of strings, but item {index} is of type {type(text).__name__}.")
-    return [repair(text) for text in texts]
-
-
-def _digest(stored: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()

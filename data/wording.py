@@ -19,10 +19,3 @@ def first_few(paths: Sequence[str]) -> str:
     if len(paths) <= 3:
         return ", ".join(map(short, paths))
     return f"{short(paths[0])} ... {short(paths[-1])}, {len(paths):,} files"
-
-
-def in_units(size: int) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale:
-            return f"{size / scale:,.1f} {unit}"
-    return f"{size} byte{'s' * (size != 1)}"

@@ -37,8 +37,7 @@ __all__ = [
 def train(config: Config, *, on_metrics: Callable[[dict[str, float]], object] | None = None) -> "Summary":
     """Trains a model, or resumes the run in `config.out`, showing progress on stderr.
 
-    Args:
-        on_metrics: Called with each new line of metrics.jsonl, as for a live plot. The run waits for it.
+    `on_metrics` is called with each new line of metrics.jsonl, as for a live plot. The run waits for it.
     """
     began = time.perf_counter()
     _check_config(config)

@@ -60,6 +60,11 @@ def damage(folder: Path, needed: Collection[str] = (), unneeded: Collection[str]
         return next(filter(None, pool.map(compare, (n for n in stored if n.partition("/")[0] not in unneeded))), None)
 
 
+def of_json(value: object) -> str:
+    """The SHA-256 of a value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,15 +1,6 @@
 """The hierarchical temporal memory: an SDR retina, a spatial pooler, a temporal memory, and their readout.
 
-Each part works alone (`Retina`, `SpatialPooler`, `TemporalMemory`). A model uses them together:
-
-    retina = retina_for(corpus, tokenizer, config.retina, run / "retina.npz")
-    state = initial_state(config, retina.fingerprints, seed)
-    for batch, recalled, state in with_recall(batches, config, state, retina.fingerprints, step=0, bos=bos):
-        mixture = readout(hidden, recalled)  # a `Readout`, which is part of the model
-        losses = mixture.at(targets).losses(backbone_losses)
-
-    recalled = recall(config, state.codes, tokens, starts)  # evaluation; `recall_from` carries the memory along
-    log_probabilities = readout(hidden, recalled).log_probabilities(backbone_logits)
+Each part works alone (`Retina`, `SpatialPooler`, `TemporalMemory`). docs/htm.md shows how a model joins them.
 """
 
 from hydra_jax.config.htm import HtmConfig, PoolerConfig, RetinaConfig

@@ -19,8 +19,6 @@ from pallas_kernels.backends import Backend
 
 
 class HasTokens(Protocol):
-    """A training batch."""
-
     @property
     def tokens(self) -> Int32[Array, "rows length+1"]: ...
 

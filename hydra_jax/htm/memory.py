@@ -59,11 +59,9 @@ class TemporalMemory:
         return type(self)(regions, self.rule), activity
 
     def save(self, path: storage.PathLike) -> None:
-        """Writes one file, which `load` reads."""
         storage.write(path, "temporal memory", dataclasses.asdict(self.rule), self.regions._asdict())
 
     @classmethod
     def load(cls, path: storage.PathLike) -> Self:
-        """Reads what `save` wrote."""
         settings, arrays = storage.read(path, "temporal memory")
         return cls(Regions(**jax.device_put(arrays)), Rule(**settings))

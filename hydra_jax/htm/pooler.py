@@ -5,7 +5,7 @@ All of its arithmetic is in integers, so every device, backend and order of the 
 
 import dataclasses
 import functools
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -69,21 +69,17 @@ class SpatialPooler:
     def _compete(self, sdrs: Array, backend: Backend) -> Array:
         connected = (self.permanences >= CONNECTED).astype(jnp.int8)
 
-        def compete(chunk: Array) -> Array:
+        def compete(chunk: Array) -> Any:
             dense = _dense(chunk, connected.shape[1])
             overlaps = jnp.einsum("ni,ci->nc", dense, connected, preferred_element_type=jnp.int32)
             scores = overlaps * self.boosts[None] - self.thresholds[None]
-            winners: Array = inhibit(scores, groups=self.config.groups, k=self.config.winners, backend=backend)
-            return winners
+            return inhibit(scores, groups=self.config.groups, k=self.config.winners, backend=backend)
 
         winners: Array = lax.map(compete, _chunks(sdrs))
         return winners.reshape(-1, *winners.shape[2:])[: len(sdrs)]
 
     def learn(
-        self,
-        sdrs: Sdrs,
-        winners: Integer[Array, "count groups winners"],
-        present: Bool[Array, " count"] | None = None,
+        self, sdrs: Sdrs, winners: Integer[Array, "count groups winners"], present: Bool[Array, " count"] | None = None
     ) -> Self:
         """One update from a batch of inputs and the columns that they activated.
 
@@ -126,13 +122,11 @@ class SpatialPooler:
         return type(self)(config, permanences, duties, jnp.asarray(boosts)[duties], thresholds)
 
     def save(self, path: storage.PathLike) -> None:
-        """Writes one file, which `load` reads."""
         arrays = {name: value for name, value in vars(self).items() if name != "config"}
         storage.write(path, "spatial pooler", dataclasses.asdict(self.config), arrays)
 
     @classmethod
     def load(cls, path: storage.PathLike) -> Self:
-        """Reads what `save` wrote."""
         settings, arrays = storage.read(path, "spatial pooler")
         return cls(PoolerConfig(**settings), **jax.device_put(arrays))
 

@@ -3,16 +3,15 @@
 import dataclasses
 import functools
 import hashlib
-import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import rich.progress
 from jaxtyping import Bool, UInt16
 from numpy.typing import ArrayLike
 
-from hydra_jax.base import cache
+from hydra_jax.base import cache, checksums
 from hydra_jax.base.console import stderr_console
 from hydra_jax.base.errors import HydraError
 from hydra_jax.config.htm import RetinaConfig
@@ -68,7 +67,6 @@ class Retina:
         return [(int(other), int(overlaps[other])) for other in order[order != token][:count]]
 
     def save(self, path: storage.PathLike) -> None:
-        """Writes one file, which `load` reads."""
         settings = {"config": dataclasses.asdict(self.config), "origin": self.origin}
         storage.write(path, "retina", settings, {"fingerprints": self.fingerprints})
 
@@ -94,16 +92,13 @@ def retina_for(
     """The retina of this data, tokenizer and config: from `path`, else from the user's cache, else newly built.
 
     Args:
-        corpus: Its training text is sampled.
-        tokenizer: Cuts that text into tokens.
-        config: The settings.
         path: Where a run keeps its retina. It is written if missing, and refused if it holds any other retina.
         vocab_size: The model's vocabulary, if that is larger than the tokenizer's.
         progress: Whether building shows progress bars on stderr.
     """
     vocab_size = max(vocab_size or 0, tokenizer.vocab_size)
     # The identity's format is left out of its digest, so that a newer one of the same files finds the same retina.
-    origin = {"tokenizer": tokenizer.digest, "data": _digest(corpus.identity | {"format": 1})}
+    origin = {"tokenizer": tokenizer.digest, "data": checksums.of_json(corpus.identity | {"format": 1})[:32]}
 
     def load(source: storage.PathLike) -> Retina:
         retina = Retina.load(source, tokenizer=tokenizer)
@@ -120,12 +115,8 @@ def retina_for(
     if path is not None and Path(path).exists():
         return load(path)
 
-    key = _digest([storage.FORMAT, origin, vocab_size, dataclasses.asdict(config)])
+    key = checksums.of_json([storage.FORMAT, origin, vocab_size, dataclasses.asdict(config)])[:32]
     retina = cache.load_or_build("retina", cache.folder("retinas") / f"{key}.npz", load, build)
     if path is not None:
         retina.save(path)
     return retina
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -22,14 +22,10 @@ def continuations(
 
 
 class _Continuation:
-    """One row's text, up to its document's end or a stop string. How the ids are split does not change it.
-
-    Attributes:
-        ended: Whether later ids add nothing.
-    """
+    """One row's text, up to its document's end or a stop string. How the ids are split does not change it."""
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
-        self.ended = False
+        self.ended = False  # Whether later ids add nothing.
         self._tokenizer = tokenizer
         self._stop = stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -7,18 +7,15 @@ import jax
 from hydra_jax.base.paths import expand
 from hydra_jax.config import Backend, Precision, without_cudnn
 from hydra_jax.config.checks import check_choice
-from hydra_jax.data import Tokenizer
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model.abstract import abstract_model, assemble
 from hydra_jax.model.block import backends, scan_layout
-from hydra_jax.storage.reading import read
+from hydra_jax.storage.reading import TokenizerSource, read
 from pallas_kernels import mamba3_step
 from pallas_kernels.backends import Choice
 
 
-def load(
-    path: str | Path, dtype: Precision, backend: Backend, tokenizer: str | Path | Tokenizer | None
-) -> TrainedModel:
+def load(path: str | Path, dtype: Precision, backend: Backend, tokenizer: TokenizerSource) -> TrainedModel:
     check_choice("dtype", dtype, Precision)
     check_choice("backend", backend, Backend)
     stored = read(expand(path), tokenizer)

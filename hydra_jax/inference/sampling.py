@@ -16,21 +16,14 @@ TEMPERATURE_LIMIT = 1e30  # Dividing by a temperature within this factor of one 
 
 
 class Sampler(NamedTuple):
-    """The settings of sampling. A program takes them as operands, so that new values compile nothing.
+    """The settings of sampling. A program takes them as operands, so that new values compile nothing."""
 
-    Attributes:
-        vocab: Only ids below this are picked.
-        temperature: Zero is greedy.
-        cutoffs: Top-k and top-p. None leaves their sort out of the program.
-        seed: With a token's index, it fixes the noise.
-        rows: Each row's place among all the prompts of a call, which gives it its own noise. None counts from 0.
-    """
-
-    vocab: int
-    temperature: float
-    cutoffs: tuple[int, float] | None
-    seed: int
+    vocab: int  # Only ids below this are picked.
+    temperature: float  # Zero is greedy.
+    cutoffs: tuple[int, float] | None  # Top-k and top-p. None leaves their sort out of the program.
+    seed: int  # With a token's index, it fixes the noise.
     rows: Int[np.ndarray, " rows"] | None = None
+    """Each row's place among all the prompts of a call, which gives it its own noise. None counts from 0."""
 
     @classmethod
     def checked(cls, vocab: int, temperature: float, top_k: int | None, top_p: float, seed: int) -> Self:

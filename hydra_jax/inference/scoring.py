@@ -1,7 +1,8 @@
 """Each token's loss given all of its document before it, for any number of documents of any length."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, SupportsIndex
+from itertools import chain, pairwise
+from typing import Any, NamedTuple, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from hydra_jax.runtime.compilation import REPEATABLE
 LOGITS_CHUNK = 512
 RESTART_TOKENS = 1 << 30  # The memory counts a row's tokens in 31 bits, so the rows start afresh well before that.
 
+type _Ids = Int[Array, "rows length"]
 type _Results = tuple[Float[Array, "*tokens"], Bool[Array, "*tokens"]]
 
 
@@ -43,7 +45,7 @@ def score(
     check_batch(rows)
     launched = _launch(model, tokenizer, Backlog(documents, int(rows)), length)
     # A batch is read only after the next is launched, so the device works while the host tokenizes.
-    for batch, results in _one_behind(launched):
+    for (batch, results), _ in pairwise(chain[Any](launched, [None])):
         losses, greedy = np.asarray(results[0], np.float64), np.asarray(results[1])
         for (document, row, columns), last in zip(batch.spans, batch.last, strict=True):
             yield Scores(document, batch.targets[row, columns], losses[row, columns], greedy[row, columns], last)
@@ -52,14 +54,6 @@ def score(
 def check_batch(rows: int) -> None:
     if not isinstance(rows, SupportsIndex) or rows < 1:
         raise HydraError(f"batch must be an integer, one or more, not {rows!r}.")
-
-
-def _one_behind[T](items: Iterable[T]) -> Iterator[T]:
-    held: list[T] = []
-    for item in items:
-        yield from held
-        held = [item]
-    yield from held
 
 
 def _launch(
@@ -80,11 +74,7 @@ def _begin(model: LanguageModel, rows: int) -> State:
 
 @jax.jit(compiler_options=REPEATABLE)
 def _score_batch(
-    model: LanguageModel,
-    state: State,
-    inputs: Int[Array, "rows length"],
-    starts: Bool[Array, "rows length"],
-    targets: Int[Array, "rows length"],
+    model: LanguageModel, state: State, inputs: _Ids, starts: Bool[Array, "rows length"], targets: _Ids
 ) -> tuple[_Results, State | None]:
     output = model.forward(prompt(inputs, starts), state)
 

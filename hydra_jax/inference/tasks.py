@@ -1,6 +1,7 @@
 """Running lm-evaluation-harness's tasks in one call."""
 
 import difflib
+import functools
 import logging
 import math
 import numbers
@@ -37,7 +38,6 @@ def evaluate_tasks(
     """Each task's and each group's metrics, with its numbers of `examples` and `shots`.
 
     Args:
-        model: From `hydra_jax.load`.
         tasks: Names of tasks, groups or tags.
         include_path: A folder of your own task definitions.
         limit: Most examples to take from each task.
@@ -53,7 +53,7 @@ def evaluate_tasks(
             raise HydraError(f"{name} must be an integer, {least} or more, not {value!r}.")
     wrapped = harness.HarnessModel(model, batch)
     manager = _task_manager(tasks, include_path)
-    manager.load = _overflowing_to_infinity(manager.load)
+    manager.load = functools.partial(_load_guarded, manager.load)
     try:
         # The harness would bootstrap in forked processes, which can deadlock beside JAX's threads.
         with mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"), np.errstate(over="ignore", invalid="ignore"):
@@ -102,16 +102,12 @@ class _Aggregation:
         return hash(self._function)
 
 
-def _overflowing_to_infinity(load: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _load_guarded(load: Callable[[Any], Any], names: Any) -> Any:
     """A task manager's `load`, whose tasks use `_Aggregation`."""
-
-    def guarded(names: Any) -> Any:
-        loaded = load(names)
-        for task in loaded["tasks"].values():
-            task.aggregation = lambda own=task.aggregation: {name: _Aggregation(f) for name, f in own().items()}
-        return loaded
-
-    return guarded
+    loaded = load(names)
+    for task in loaded["tasks"].values():
+        task.aggregation = lambda own=task.aggregation: {name: _Aggregation(f) for name, f in own().items()}
+    return loaded
 
 
 def _task_manager(tasks: Sequence[str], include_path: str | Path | None) -> Any:

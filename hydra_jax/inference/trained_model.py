@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from hydra_jax.base.errors import HydraError
 from hydra_jax.data import Tokenizer
+from hydra_jax.data.text import strings
 from hydra_jax.inference import evaluation, generation, memory_trace
 from hydra_jax.inference.continuation import continuations
 from hydra_jax.inference.sampling import Sampler
@@ -50,7 +51,7 @@ class TrainedModel:
     def evaluate(self, documents: Iterable[str], batch: int = 8) -> evaluation.Evaluation:
         """Scores every byte of the documents once, in `batch` rows of the training length at a time."""
         tokenizer = self.require_tokenizer()
-        return evaluation.evaluate(self.module, tokenizer, _strings(documents, "documents"), batch, self.length)
+        return evaluation.evaluate(self.module, tokenizer, strings(documents, "documents"), batch, self.length)
 
     def generate(
         self,
@@ -147,27 +148,22 @@ class TrainedModel:
         self, prompts: Sequence[str], max_tokens: int, sampler: Sampler, stop: Sequence[str], *, streaming: bool
     ) -> Iterator[tuple[list[int], Iterator[list[str]]]]:
         """Each batch's prompts by index, and their new text block by block."""
-        tokenizer, bos, stop = self.require_tokenizer(), self._bos, list(_strings(stop, "stop"))
+        tokenizer, bos, stop = self.require_tokenizer(), self._bos, list(strings(stop, "stop"))
         if "" in stop:
             raise HydraError("A stop string must not be empty, or it would end every text at once. Leave it out.")
-        encoded = ([bos, *tokenizer.encode(prompt)] for prompt in _strings(prompts, "prompts"))
+        encoded = ([bos, *tokenizer.encode(prompt)] for prompt in strings(prompts, "prompts"))
         ids = [self._ids(prompt, "Each prompt", ["length"]) for prompt in encoded]
         block = WATCHED_BLOCK if streaming or stop else generation.MAX_BLOCK
-        for rows, blocks in self._batches(ids, _count(max_tokens), sampler, (bos, tokenizer.eos_id), block):
+        for rows, blocks in self._batches(ids, _count(max_tokens), sampler, ends=(bos, tokenizer.eos_id), block=block):
             yield rows, continuations(blocks, len(rows), tokenizer, stop)
 
     def _batches(
-        self,
-        prompts: list[NDArray[np.int32]],
-        count: int,
-        sampler: Sampler,
-        ends: tuple[int, int] = (generation.NO_TOKEN, generation.NO_TOKEN),
-        block: int = generation.MAX_BLOCK,
+        self, prompts: list[NDArray[np.int32]], count: int, sampler: Sampler, **options: Any
     ) -> Iterator[tuple[list[int], Iterator[NDArray[np.int32]]]]:
         """Each batch's prompts by index, and their new ids block by block."""
         for rows in generation.batches(prompts):
             batch, own = [prompts[row] for row in rows], sampler._replace(rows=np.array(rows, np.int32))
-            yield rows, generation.generate(self.module, batch, count, own, bos=self._bos, ends=ends, block=block)
+            yield rows, generation.generate(self.module, batch, count, own, bos=self._bos, **options)
 
     def _ids(self, tokens: ArrayLike, name: str, axes: list[str]) -> NDArray[np.int32]:
         """Checks ids on the host, since a device would silently clamp one that is out of range."""
@@ -188,17 +184,6 @@ def _count(max_tokens: int) -> int:
     if not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
         raise HydraError(f"max_tokens must be an integer, zero or more, not {max_tokens!r}.")
     return operator.index(max_tokens)
-
-
-def _strings(texts: Iterable[str], name: str) -> Iterator[str]:
-    if isinstance(texts, str):
-        raise HydraError(f"{name} must be a list of strings. Put the one string in a list.")
-    if not isinstance(texts, Iterable):
-        raise HydraError(f"{name} must be a list of strings, not {texts!r}.")
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise HydraError(f"{name} must be a list of strings, but item {index} is of type {type(text).__name__}.")
-        yield text
 
 
 _logits = jax.jit(LanguageModel.__call__, compiler_options=REPEATABLE)

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Int32
 
 from hydra_jax.model.attend import Heads, ModelBackend, attend_cudnn, attend_xla, choose_backend, weigh
-from hydra_jax.model.layers import Linear
+from hydra_jax.model.layers import Hidden, Linear, Starts
 
 ROTARY_BASE = 10_000.0
 
@@ -57,11 +57,8 @@ class Attention(nnx.Module):
 
     @jax.named_scope("attention")
     def __call__(
-        self,
-        x: Float[Array, "rows length width"],
-        starts: Bool[Array, "rows length"] | None = None,
-        cache: Cache | None = None,
-    ) -> tuple[Float[Array, "rows length width"], Cache | None]:
+        self, x: Hidden, starts: Starts | None = None, cache: Cache | None = None
+    ) -> tuple[Hidden, Cache | None]:
         """Mixes along the length, starting afresh wherever `starts` is true.
 
         Given a cache, it carries on from there and returns the next one. Given None, it computes none.

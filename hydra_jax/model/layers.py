@@ -5,12 +5,15 @@ import math
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from hydra_jax.model.roles import Role, weight
 from pallas_kernels import rowwise
 from pallas_kernels.backends import Backend
 from pallas_kernels.matmul import gated_mlp, matmul
+
+type Hidden = Float[Array, "rows length width"]
+type Starts = Bool[Array, "rows length"]
 
 
 class Linear(nnx.Module):

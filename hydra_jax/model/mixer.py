@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from hydra_jax.model.layers import Linear
+from hydra_jax.model.layers import Hidden, Linear, Starts
 from pallas_kernels.backends import Backend
 from pallas_kernels.mamba3 import ScanLayout, ScanState, ScanWeights, mamba3_scan
 from pallas_kernels.mamba3_step import mamba3_step
@@ -45,11 +45,8 @@ class Mamba3(nnx.Module):
 
     @jax.named_scope("mixer")
     def __call__(
-        self,
-        x: Float[Array, "rows length width"],
-        starts: Bool[Array, "rows length"] | None = None,
-        state: ScanState | None = None,
-    ) -> tuple[Float[Array, "rows length width"], ScanState | None]:
+        self, x: Hidden, starts: Starts | None = None, state: ScanState | None = None
+    ) -> tuple[Hidden, ScanState | None]:
         """Mixes along the length, starting afresh wherever `starts` is true.
 
         Given a state, it carries on from there and returns the next one. Given None, it computes none.

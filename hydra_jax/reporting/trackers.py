@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from hydra_jax.base.atomic import replacing
+from hydra_jax.base import atomic
 from hydra_jax.base.errors import HydraError
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,6 @@ class Trackers(contextlib.ExitStack):
         return self
 
     def log(self, line: dict[str, Any]) -> None:
-        """Sends one line of metrics.jsonl to each tracker."""
         for name, write in list(self._writers.items()):
             with self._dropping_on_error(name):
                 write(line)
@@ -109,8 +108,7 @@ def _wandb(folder: Path, settings: dict[str, Any], done: int, project: str) -> I
 
     stored = folder / "wandb" / "id"
     if not done or not stored.exists():
-        with replacing(stored) as file:
-            file.write(secrets.token_hex(8).encode())
+        atomic.write(stored, secrets.token_hex(8).encode())
     run = wandb.init(
         project=project,
         id=stored.read_text().strip(),

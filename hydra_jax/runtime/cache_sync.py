@@ -36,9 +36,7 @@ sys.exit(main())"""
 class CacheSync:
     """Pulls on entry, and pushes on exit the cached files that the block used. A failure only warns.
 
-    Args:
-        remote: `hf://OWNER/NAME` or a folder. With None, nothing happens.
-        pushes: Whether this process pushes too. Of several hosts, one should.
+    `remote` is `hf://OWNER/NAME` or a folder. With None, nothing happens. Of several hosts, only one `pushes`.
     """
 
     def __init__(self, remote: str | None, *, pushes: bool = True) -> None:

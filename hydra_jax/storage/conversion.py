@@ -8,8 +8,8 @@ from hydra_jax.base.paths import expand
 from hydra_jax.config import ExportFormat, Precision
 from hydra_jax.config.checks import check_choice
 from hydra_jax.config.model import Decay
-from hydra_jax.data import Tokenizer
 from hydra_jax.storage import export_folder, mamba_folder, model_folder, model_path, reading
+from hydra_jax.storage.reading import TokenizerSource
 
 
 def export(
@@ -18,7 +18,7 @@ def export(
     format: ExportFormat,
     dtype: Precision | None,
     no_htm: bool,
-    tokenizer: str | Path | Tokenizer | None,
+    tokenizer: TokenizerSource,
     overwrite: bool,
 ) -> Path:
     dtype = dtype or ("float32" if format == "mamba" else "bfloat16")
@@ -38,7 +38,7 @@ def export(
 
 
 def import_checkpoint(
-    source: str | Path, out: str | Path, decay: Decay | None, tokenizer: str | Path | Tokenizer | None, overwrite: bool
+    source: str | Path, out: str | Path, decay: Decay | None, tokenizer: TokenizerSource, overwrite: bool
 ) -> Path:
     if decay is not None:
         check_choice("decay", decay, Decay)

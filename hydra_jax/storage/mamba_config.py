@@ -35,6 +35,9 @@ _MIXER_DEFAULTS: dict[str, Any] = {
     "mimo_rank": 4,
     "decay": "heavy_tail",  # Only we write this one. The official mixer ignores what it does not know.
 }
+# The mixer's settings that are fields of `ModelConfig` as they stand.
+_MIXER_FIELDS = {"d_state": "state_size", "expand": "expand", "headdim": "head_size", "ngroups": "groups"}
+_MIXER_FIELDS |= {"rope_fraction": "rope_fraction", "is_outproj_norm": "output_norm"}
 # These choose initial values, kernels or roundings, or label the file. They leave the function as it is.
 _IGNORED = {"residual_in_fp32", "fused_add_norm", "attn_cfg"}
 _IGNORED |= {"architectures", "model_type", "dtype", "torch_dtype", "transformers_version", "_name_or_path"}
@@ -86,14 +89,9 @@ def to_model(stored: Any, decay: Decay | None, origin: object) -> ModelConfig:
             layers=model["n_layer"],
             mlp_width=round_up(model["d_intermediate"], MLP_MULTIPLE),
             tie_embeddings=model["tie_embeddings"],
-            expand=mixer["expand"],
-            head_size=mixer["headdim"],
-            state_size=mixer["d_state"],
-            groups=mixer["ngroups"],
             rank=mixer["mimo_rank"] if mixer["is_mimo"] else 1,
-            rope_fraction=mixer["rope_fraction"],
-            output_norm=mixer["is_outproj_norm"],
             decay=decay or mixer["decay"],
+            **{ours: mixer[theirs] for theirs, ours in _MIXER_FIELDS.items()},
         )
     except HydraError as error:
         raise HydraError(f"{origin} describes no possible model. In the terms of our flags: {error}.") from error
@@ -112,12 +110,7 @@ def from_model(config: ModelConfig) -> dict[str, Any]:
         )
     mixer = {
         "layer": "Mamba3",
-        "d_state": config.state_size,
-        "expand": config.expand,
-        "headdim": config.head_size,
-        "ngroups": config.groups,
-        "rope_fraction": config.rope_fraction,
-        "is_outproj_norm": config.output_norm,
+        **{theirs: getattr(config, ours) for theirs, ours in _MIXER_FIELDS.items()},
         **({"is_mimo": True, "mimo_rank": config.rank} if config.rank > 1 else {}),
         "chunk_size": max(1, 64 // config.rank),
         **({} if config.decay == _MIXER_DEFAULTS["decay"] else {"decay": config.decay}),

@@ -18,16 +18,13 @@ type Listener = Callable[[Line], object]
 
 
 class MetricsFile:
-    """One JSON object per line, in step order. With no path, as on every host but the first, nothing is written.
-
-    Attributes:
-        guard: Encloses each write and each listener's call, and may put off its error.
-    """
+    """One JSON object per line, in step order. With no path, as on every host but the first, nothing is written."""
 
     def __init__(self, path: Path | None, last_step: int) -> None:
         """Opens the file, dropping what was logged after `last_step`: those steps are about to run again."""
         self._path = path
         self.listeners: list[Listener] = []
+        # It encloses each write and each listener's call, and may put off its error.
         self.guard: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         if path is not None:
             with path.open("a+b") as file:

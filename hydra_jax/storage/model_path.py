@@ -53,10 +53,7 @@ def _mistake(path: Path) -> str:
         return f"{path} is a checkpoint without its run, which has the tokenizer. Copy the whole run, or export it."
     found = f"There is no model in {path}" if path.exists() else f"There is no folder {path.absolute()}"
     advice = "Give the folder of a run, an import or an export"
-    if nearby := _models_in(path if path.exists() else path.parent):
+    around, marks = path if path.exists() else path.parent, (METRICS, model_folder.SETTINGS)
+    if nearby := sorted(file.parent for name in marks for file in around.glob(f"[!.]*/{name}")):
         return f"{found}. {advice}, such as {' or '.join(map(str, nearby[:_MOST_SUGGESTIONS]))}."
     return f"{found}. {advice}. A model on the Hub needs `hydra-jax import` first."
-
-
-def _models_in(folder: Path) -> list[Path]:
-    return sorted(file.parent for name in (METRICS, model_folder.SETTINGS) for file in folder.glob(f"[!.]*/{name}"))

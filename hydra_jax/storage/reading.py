@@ -14,15 +14,17 @@ from hydra_jax.storage.model_folder import StoredModel
 
 log = logging.getLogger(__name__)
 
+type TokenizerSource = str | Path | Tokenizer | None
 
-def read(path: Path, tokenizer: str | Path | Tokenizer | None = None) -> StoredModel:
+
+def read(path: Path, tokenizer: TokenizerSource = None) -> StoredModel:
     """The model in any of our folders, with `tokenizer` attached."""
     attached = find_tokenizer(tokenizer)
     stored = model_folder.read(path) if model_folder.is_model_folder(path) else _read_run(path)
     return stored if attached is None else stored.with_tokenizer(attached)
 
 
-def find_tokenizer(tokenizer: str | Path | Tokenizer | None) -> Tokenizer | None:
+def find_tokenizer(tokenizer: TokenizerSource) -> Tokenizer | None:
     return tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer.from_pretrained(tokenizer)
 
 
@@ -30,17 +32,12 @@ def _read_run(path: Path) -> StoredModel:
     with contextlib.ExitStack() as holds:
         folder, step = model_path.locate(path, checkpoints.TRAINING_ITEMS, holds)
         try:
-            stored = _read_checkpoint(folder, step)
+            config, tokenizer = checkpoints.load_record(folder, step).config, checkpoints.load_tokenizer(folder, step)
+            weights, codes = checkpoints.load_model(folder, step, config)
         except HydraError:
             if checkpoint_folder.path_of(folder, step).exists():
                 raise
             return _read_run(path)  # A live run has deleted it, on a file system that shares no locks.
     if folder == path and (reached := last_line(folder / run_folder.METRICS).get("step", 0)) > step:
         log.warning("Loaded the checkpoint of step %d. The run in %s has logged step %d.", step, folder, reached)
-    return stored
-
-
-def _read_checkpoint(folder: Path, step: int) -> StoredModel:
-    config, tokenizer = checkpoints.load_record(folder, step).config, checkpoints.load_tokenizer(folder, step)
-    weights, codes = checkpoints.load_model(folder, step, config)
     return StoredModel(config.model, config.branch, weights, jax.device_get(codes), tokenizer, config.length, step)

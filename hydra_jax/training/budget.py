@@ -61,11 +61,8 @@ def _seconds_per_step(config: Config, placement: Placement, hosts: Hosts) -> flo
 
 def _time_htm(config: Config, placement: Placement) -> tuple[StepInputs, float]:
     """A step's inputs, and the seconds per step that recalling and the pooler's learning take over a period."""
-    batches, fingerprints, period = (
-        synthetic.batches(config, placement),
-        synthetic.fingerprints(config),
-        config.htm.period,
-    )
+    batches, fingerprints = synthetic.batches(config, placement), synthetic.fingerprints(config)
+    period = config.htm.period
     memory, fingerprints = placement.put((htm_of(config).initial_state(fingerprints, 0), fingerprints))
     for count in (1, min(period, MAX_TIMED_PERIOD)):  # The first round compiles.
         began = time.perf_counter()

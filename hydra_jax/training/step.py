@@ -61,7 +61,6 @@ def input_shapes(config: Config, rows: int) -> tuple[TokenBatch, Recall | None]:
 
 
 def compile_step(config: Config, placement: Placement = ONE_DEVICE) -> jax.stages.Compiled:
-    """`trace_step`, compiled."""
     return lower_step(config, placement)()
 
 

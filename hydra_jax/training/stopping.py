@@ -38,15 +38,11 @@ def shared_batches[Batch](batches: Iterator[Batch], interrupts: Interrupts, host
 
 
 class Stops:
-    """Puts off an error of the work beside the steps, such as validating or logging, until all hosts can save.
-
-    Attributes:
-        error: The first such error, to be raised once the run has saved.
-    """
+    """Puts off an error of the work beside the steps, such as validating or logging, until all hosts can save."""
 
     def __init__(self, interrupts: Interrupts, hosts: Hosts) -> None:
         self._interrupts, self._hosts = interrupts, hosts
-        self.error: BaseException | None = None
+        self.error: BaseException | None = None  # The first one, to be raised once the run has saved.
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt16
 
@@ -32,7 +32,4 @@ def batches(config: Config, placement: Placement = ONE_DEVICE) -> Iterator[tuple
 def fingerprints(config: Config) -> UInt16[Array, "vocab bits"]:
     """Random cells for each token."""
     shape = config.model.vocab_size, config.htm.retina.bits
-    cells: Array = jax.device_put(
-        np.random.default_rng(0).integers(config.htm.retina.cells, size=shape, dtype=np.uint16)
-    )
-    return cells
+    return jnp.asarray(np.random.default_rng(0).integers(config.htm.retina.cells, size=shape, dtype=np.uint16))
