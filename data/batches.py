@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _MAX_QUIET_EPOCHS = 4
 type Dataset = grain.IterDataset[TokenBatch]
+type Read = tuple[Any, Position, float]
 
 
 def dataset(
@@ -35,7 +36,7 @@ def dataset(
     steps: int,
     seed: int = 0,
     host: tuple[int, int] = (0, 1),
-) -> "grain.IterDataset[TokenBatch]":
+) -> Dataset:
     """An endless Grain dataset of `TokenBatch`, in NumPy. An iterator's state is a `Position`. Close it after use.
 
     Args:
@@ -89,7 +90,7 @@ class ReadAhead:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> tuple[Any, Position, float]:
+    def __next__(self) -> Read:
         if self._error is not None:  # Grain would go on past the batch that failed.
             raise self._error
         began = time.perf_counter()

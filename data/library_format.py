@@ -1,8 +1,14 @@
 """The `tokenizer.json` of the `tokenizers` library: its conventions, and our own BPE written as one."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from hydra_jax.base.errors import DataError
+
+CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
+ROLES = ("bos_token", "eos_token")
 
 
 def byte_alphabet() -> dict[str, bytes]:
@@ -18,6 +24,39 @@ def steps(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         for key in ("normalizers", "pretokenizers", "processors"):
             for inner in step.get(key, ()):
                 yield from steps(inner)
+
+
+def declared(definition: dict[str, Any], beside: Callable[[str], bytes | None], name: str) -> dict[str, str]:
+    """Each role's token, from the first of `CONFIG_FILES` that names one, or else from the post-processor.
+
+    `beside` gives a file next to the tokenizer called `name`, if there is one.
+    """
+    found: dict[str, str] = {}
+    for settings in (*(_settings(beside(file), file, name) for file in CONFIG_FILES), *_added_around(definition)):
+        found = {role: token for role, token in settings.items() if token} | found
+    return found
+
+
+def _settings(content: bytes | None, file: str, name: str) -> dict[str, str | None]:
+    try:
+        settings = {} if content is None else json.loads(content)
+        tokens = {role: settings.get(role) for role in ROLES}
+        return {role: token if isinstance(token, str | None) else token["content"] for role, token in tokens.items()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DataError(
+            f"The {file} beside {name} is not a JSON object of tokens ({error}). Correct it, or remove it."
+        ) from error
+
+
+def _added_around(definition: dict[str, Any]) -> Iterator[dict[str, str | None]]:
+    """The first and the last token that each post-processor puts around one text."""
+    for step in steps(definition.get("post_processor")):
+        if "cls" in step:
+            yield dict(zip(ROLES, (step["cls"][0], step["sep"][0]), strict=True))
+        elif step["type"] == "TemplateProcessing":
+            for role, end in zip(ROLES, (0, -1), strict=True):
+                if special := step["single"][end].get("SpecialToken"):
+                    yield {role: step["special_tokens"][special["id"]]["tokens"][end]}
 
 
 def from_ranks(ranks: Mapping[bytes, int], pattern: str, bos: str, bos_id: int) -> dict[str, Any]:

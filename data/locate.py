@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import NamedTuple
 from urllib.parse import unquote
 
 from hydra_jax.base.errors import DataError
@@ -17,13 +16,6 @@ from .names import format_of
 from .text import repair
 
 _HUB_PATH = re.compile(r"hf://(?:datasets/)?+([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*?))?/*")
-
-
-class Choice(NamedTuple):
-    blend: Blend
-    listings: list[Listing]  # one for each entry of the blend
-    given: list[tuple[Entry, list[DataFile]]]  # the files of --val-data
-    left_out: dict[str, str]
 
 
 def locate(
@@ -45,8 +37,10 @@ def locate(
     return listings
 
 
-def choose(config: DataConfig, revisions: dict[str, str], *, legacy: bool = False) -> Choice:
-    """The files of `--data` and `--val-data`. None that validates is trained on, in any source or by any name."""
+def choose(
+    config: DataConfig, revisions: dict[str, str], *, legacy: bool = False
+) -> tuple[Blend, list[Listing], list[tuple[Entry, list[DataFile]]], dict[str, str]]:
+    """The blend, its files, those of `--val-data`, and those left out. No source trains on a file that validates."""
     blend, left_out = read_blend(config.data, config.text_column), dict[str, str]()
     listings = locate(blend, config.outage_seconds, revisions, legacy=legacy)
     given = [] if config.val_data is None else to_score(config.val_data, config, revisions, left_out, legacy=legacy)
@@ -72,7 +66,7 @@ def choose(config: DataConfig, revisions: dict[str, str], *, legacy: bool = Fals
     used = [files for _, files in given] + [listing.train + listing.validation for listing in listings]
     for file in (file for files in used for file in files):
         left_out.pop(file.path, None)
-    return Choice(blend, listings, given, left_out)
+    return blend, listings, given, left_out
 
 
 def to_score(

@@ -18,8 +18,7 @@ from hydra_jax.base import atomic, checksums
 from hydra_jax.base.errors import DataError, OutageError, check_format
 from hydra_jax.base.paths import expand
 
-from .end_tokens import CONFIG_FILES, declared
-from .library_format import from_ranks
+from .library_format import CONFIG_FILES, declared, from_ranks
 from .pretrained import BOS, Pretrained
 from .text import cut, repair, strings
 

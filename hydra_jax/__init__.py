@@ -11,9 +11,9 @@ from hydra_jax.config import Backend, Config, ExportFormat, HtmConfig, ModelConf
 from hydra_jax.config.model import Decay
 
 if TYPE_CHECKING:
-    from hydra_jax.data import Tokenizer
     from hydra_jax.inference.trained_model import TrainedModel
     from hydra_jax.reporting.metrics import Summary
+    from hydra_jax.storage.reading import TokenizerSource
     from hydra_jax.training.dry_run import Plan
 
 __version__ = "0.1.0"
@@ -55,17 +55,13 @@ def dry_run(config: Config) -> "Plan":
 
 
 def load(
-    path: str | Path,
-    dtype: Precision = "float32",
-    *,
-    backend: Backend = "auto",
-    tokenizer: "str | Path | Tokenizer | None" = None,
+    path: str | Path, dtype: Precision = "float32", *, backend: Backend = "auto", tokenizer: "TokenizerSource" = None
 ) -> "TrainedModel":
     """Opens a model, to compute in `dtype`.
 
     Args:
         path: A run (at its newest checkpoint), one of its checkpoints/<step>, an import or an export.
-        tokenizer: For a model that has none: a tokenizer.json, a folder with one, or a Hub model's name.
+        tokenizer: For a model that has none: a tokenizer.json, a folder with one, a Hub model's name or a `Tokenizer`.
     """
     from hydra_jax.inference import loading
 
@@ -79,7 +75,7 @@ def export(
     *,
     dtype: Precision | None = None,
     no_htm: bool = False,
-    tokenizer: "str | Path | Tokenizer | None" = None,
+    tokenizer: "TokenizerSource" = None,
     overwrite: bool = False,
 ) -> Path:
     """Writes whatever `load` opens to the new folder `out`, without the training state, and returns that folder.
@@ -101,7 +97,7 @@ def import_checkpoint(
     out: str | Path,
     *,
     decay: Decay | None = None,
-    tokenizer: "str | Path | Tokenizer | None" = None,
+    tokenizer: "TokenizerSource" = None,
     overwrite: bool = False,
 ) -> Path:
     """Converts a Mamba-3 checkpoint of `mamba_ssm` into the new folder `out`, for `load`, and returns that folder.

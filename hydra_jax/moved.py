@@ -46,6 +46,8 @@ NAMES = {
     **_moved(f"{_H}storage.export_folder.", f"{_H}base.", "CHECKSUMS=checksums:FILE checksum=checksums:checksum"),
     **_moved(f"{_H}storage.", f"{_H}base.atomic:", "export_folder.sync=sync run_folder.write_file=write"),
     **_moved(f"{_H}runtime.compilation.", f"{_H}runtime.patches:", "MOSAIC_DUMP_NAME"),
+    f"{_H}runtime.cache_transfer.COMMIT_ATTEMPTS": f"{_H}base.hub:_COMMIT_ATTEMPTS",
+    f"{_H}training.start.may_use_compile_cache": f"{_H}training.job:_may_use_compile_cache",
     **_moved(f"{_H}training.trainer.", f"{_H}training.ending:", "SAMPLE_TEMPERATURE SAMPLE_TOKENS"),
     **_moved(_TILES, f"{_K}common.mosaic:", "COMPILER_PARAMS PRECISE_PARAMS Sum TILE fetch load_direct load_wide"),
     **_moved(_TILES, f"{_K}common.mosaic:", "load_transposed multiply pinned silu store_transposed transposed"),

@@ -94,7 +94,6 @@ def retina_for(
     Args:
         path: Where a run keeps its retina. It is written if missing, and refused if it holds any other retina.
         vocab_size: The model's vocabulary, if that is larger than the tokenizer's.
-        progress: Whether building shows progress bars on stderr.
     """
     vocab_size = max(vocab_size or 0, tokenizer.vocab_size)
     # The identity's format is left out of its digest, so that a newer one of the same files finds the same retina.

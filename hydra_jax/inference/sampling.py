@@ -48,9 +48,8 @@ class Sampler(NamedTuple):
         if self.cutoffs is not None:
             logits = jnp.where(logits >= _cutoff_logit(logits, *self.cutoffs), logits, -jnp.inf)
         rows = jnp.arange(len(logits)) if self.rows is None else jnp.asarray(self.rows)
-        noise = gumbel_rows(
-            jax.random.fold_in(jax.random.key(self.seed, impl="threefry2x32"), index), rows, logits.shape[1]
-        )
+        key = jax.random.fold_in(jax.random.key(self.seed, impl="threefry2x32"), index)
+        noise = gumbel_rows(key, rows, logits.shape[1])
         return jnp.argmax(logits + jnp.where(self.temperature > 0, noise, 0), axis=1).astype(jnp.int32)
 
 

@@ -1,5 +1,6 @@
 """A model together with its tokenizer: what `hydra_jax.load` returns."""
 
+import dataclasses
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
@@ -21,6 +22,7 @@ from hydra_jax.runtime.compilation import REPEATABLE
 WATCHED_BLOCK = 8  # Tokens between looks at the text, to print it or to find a stop string.
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class TrainedModel:
     """Scores and continues text. Wherever `tokenizer.bos_id` occurs, a new document starts with no context.
 
@@ -31,13 +33,10 @@ class TrainedModel:
         step: The step of the checkpoint that it was loaded from. None for an import or an export.
     """
 
-    def __init__(
-        self, module: LanguageModel, tokenizer: Tokenizer | None, length: int, step: int | None = None
-    ) -> None:
-        self.module = module
-        self.tokenizer = tokenizer
-        self.length = length
-        self.step = step
+    module: LanguageModel
+    tokenizer: Tokenizer | None
+    length: int
+    step: int | None = None
 
     def __repr__(self) -> str:
         return f"TrainedModel(step={self.step}, length={self.length})"

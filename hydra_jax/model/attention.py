@@ -10,7 +10,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Int32
 
-from hydra_jax.model.attend import Heads, ModelBackend, attend_cudnn, attend_xla, choose_backend, weigh
+from hydra_jax.config import Backend
+from hydra_jax.model.attend import Heads, attend_cudnn, attend_xla, choose_backend, weigh
 from hydra_jax.model.layers import Hidden, Linear, Starts
 
 ROTARY_BASE = 10_000.0
@@ -37,7 +38,7 @@ class Attention(nnx.Module):
         head_size: int,
         window: int,
         *,
-        backend: ModelBackend = "auto",
+        backend: Backend = "auto",
         output_gain: float = 1.0,
         rngs: nnx.Rngs,
     ) -> None:

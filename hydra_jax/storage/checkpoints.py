@@ -186,10 +186,8 @@ def _load_json(folder: Path, step: int, item: str) -> Any:
 
 
 def _unreadable(path: Path, error: Exception) -> HydraError:
-    cause = _first_line(error)
-    return HydraError(
-        f"Cannot read the checkpoint {path}: {cause}. If it is damaged, move it away to use the one before."
-    )
+    advice = "If it is damaged, move it away to use the one before."
+    return HydraError(f"Cannot read the checkpoint {path}: {_first_line(error)}. {advice}")
 
 
 def _first_line(error: Exception) -> str:

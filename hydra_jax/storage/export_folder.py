@@ -60,7 +60,7 @@ def writing(path: Path, overwrite: bool) -> Iterator[Path]:
         raise HydraError(f"Cannot write {path}: {error.strerror or error}. {advice}.") from error
 
 
-def verify(path: Path, needed: Collection[str] = ()) -> None:
+def verify(path: Path, needed: Collection[str] = (), advice: str = "") -> None:
     """Refuses a folder whose files are not as they were written, or whose checksums leave out a `needed` one."""
     if damage := checksums.damage(path, needed):
-        raise HydraError(f"{path}/{damage}. Copy the folder again, or make it again.")
+        raise HydraError(f"{path}/{damage}. Copy the folder again, or make it again.{advice}")

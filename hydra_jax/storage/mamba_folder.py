@@ -10,7 +10,7 @@ from hydra_jax.base.errors import HydraError
 from hydra_jax.base.paths import expand
 from hydra_jax.config.model import Decay
 from hydra_jax.data import Tokenizer
-from hydra_jax.data.end_tokens import CONFIG_FILES
+from hydra_jax.data.library_format import CONFIG_FILES
 from hydra_jax.storage import export_folder, mamba_config, mamba_ssm, tensors, torch_file
 from hydra_jax.storage.model_folder import StoredModel
 
@@ -90,8 +90,5 @@ def _in_folder(folder: Path) -> Callable[[str], Path | None]:
     if not folder.is_dir():
         raise HydraError(f"There is no folder {folder}. Check the path. A model on the Hub is hf://OWNER/NAME.")
     if is_mamba_folder(folder) and (folder / checksums.FILE).exists():
-        try:
-            export_folder.verify(folder)
-        except HydraError as error:
-            raise HydraError(f"{error} If the change is meant, delete its {checksums.FILE}.") from None
+        export_folder.verify(folder, advice=f" If the change is meant, delete its {checksums.FILE}.")
     return lambda name: folder / name if (folder / name).is_file() else None

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from hydra_jax.config import Config
 from hydra_jax.data import DataError, Position, TokenBatch, dataset
-from hydra_jax.data.batches import ReadAhead, read_ahead
+from hydra_jax.data.batches import Read, ReadAhead, read_ahead
 from hydra_jax.htm import HtmState, Recall
 from hydra_jax.htm.pooler import Sdrs
 from hydra_jax.htm.switch import htm_of
@@ -55,11 +55,7 @@ def open_batches(run: "Run", placement: Placement, hosts: Hosts) -> ReadAhead:
 
 
 def feed(
-    batches: Iterable[tuple[TokenBatch, Position, float]],
-    config: Config,
-    memory: HtmState | None,
-    fingerprints: Sdrs | None,
-    steps: range,
+    batches: Iterable[Read], config: Config, memory: HtmState | None, fingerprints: Sdrs | None, steps: range
 ) -> Iterator[StepInputs]:
     """The inputs of `steps`, which count from 1. A `DataError` comes only after every batch that was read before it."""
     wait, failure = Wait(), None

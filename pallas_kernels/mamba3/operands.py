@@ -18,6 +18,7 @@ type Projection = Float[Array, "rows length width"]
 type ScanOutput = Float[Array, "rows length inner"]
 type Starts = Bool[Array, "rows length"]
 type TokenProjection = Float[Array, "rows width"]
+type TokenStarts = Bool[Array, " rows"]
 type Ssm = Float[Array, "rows heads head_size state"]
 
 
@@ -107,19 +108,12 @@ class ScanWeights(NamedTuple):
 
 
 class ScanState(NamedTuple):
-    """All that later tokens need from earlier ones.
+    """All that later tokens need from earlier ones. The last two are for the trapezoid's second term."""
 
-    Attributes:
-        ssm: The sum of decayed outer products of x and the key.
-        angle: The running angle in radians, modulo 2 pi.
-        key: The last token's rotated key, for the trapezoid's second term. MIMO has one per rank.
-        x: The last token's x, likewise, before `mimo_x` scales it.
-    """
-
-    ssm: Float[Array, "rows heads head_size state"]
-    angle: Float[Array, "rows heads angles"]
-    key: Float[Array, "rows heads *rank state"]
-    x: Float[Array, "rows heads head_size"]
+    ssm: Float[Array, "rows heads head_size state"]  # The sum of decayed outer products of x and the key.
+    angle: Float[Array, "rows heads angles"]  # The running angle in radians, modulo 2 pi.
+    key: Float[Array, "rows heads *rank state"]  # The last token's rotated key. MIMO has one per rank.
+    x: Float[Array, "rows heads head_size"]  # The last token's x, before `mimo_x` scales it.
 
     @classmethod
     def zeros(cls, rows: int, layout: ScanLayout, dtype: DTypeLike = jnp.float32) -> "ScanState":

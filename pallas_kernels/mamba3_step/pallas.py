@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from .. import backends
 from ..common import mosaic
 from ..common.in_place import from_refs, to_refs
 from ..common.mosaic import Ref
-from ..mamba3.operands import NORM_EPSILON, ScanLayout, ScanState, ScanWeights, TokenProjection
+from ..mamba3.operands import NORM_EPSILON, ScanLayout, ScanState, ScanWeights, TokenProjection, TokenStarts
 from .scalars import coefficients
 
 HEAD, STATES, ANGLES = 64, (64, 96, 128), (32, 64)
@@ -52,11 +52,7 @@ def obstacle(layout: ScanLayout, shape: tuple[int, ...] | None) -> str | None:
 
 
 def step(
-    projection: TokenProjection,
-    weights: ScanWeights,
-    layout: ScanLayout,
-    state: ScanState,
-    starts: Bool[Array, " rows"],
+    projection: TokenProjection, weights: ScanWeights, layout: ScanLayout, state: ScanState, starts: TokenStarts
 ) -> tuple[Float[Array, "rows inner"], ScanState]:
     rows, heads = len(projection), layout.heads
     refs = to_refs(state)

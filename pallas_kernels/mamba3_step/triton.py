@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from ..common import triton_launch
 from ..mamba3 import operands
-from ..mamba3.operands import ScanLayout, ScanState, ScanWeights, TokenProjection
+from ..mamba3.operands import ScanLayout, ScanState, ScanWeights, TokenProjection, TokenStarts
 
 MIN_DECAY_RATE, NORM_EPSILON = tl.constexpr(operands.MIN_DECAY_RATE), tl.constexpr(operands.NORM_EPSILON)
 TAU = tl.constexpr(math.tau)
@@ -22,11 +22,7 @@ SISO_REGISTERS = 168  # So that three blocks of four warps share a multiprocesso
 
 
 def step(
-    projection: TokenProjection,
-    weights: ScanWeights,
-    layout: ScanLayout,
-    state: ScanState,
-    starts: Bool[Array, " rows"],
+    projection: TokenProjection, weights: ScanWeights, layout: ScanLayout, state: ScanState, starts: TokenStarts
 ) -> tuple[Float[Array, "rows inner"], ScanState]:
     rows, width = projection.shape
     head_tile, state_tile = map(triton.next_power_of_2, (layout.head_size, layout.state_size))

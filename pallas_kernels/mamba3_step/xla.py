@@ -4,20 +4,16 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from ..common.reshaping import reshape
-from ..mamba3.operands import NORM_EPSILON, ScanLayout, ScanState, ScanWeights, TokenProjection
+from ..mamba3.operands import NORM_EPSILON, ScanLayout, ScanState, ScanWeights, TokenProjection, TokenStarts
 from ..mamba3.terms import head_vectors, rotate
 from .scalars import coefficients
 
 
 def step(
-    projection: TokenProjection,
-    weights: ScanWeights,
-    layout: ScanLayout,
-    state: ScanState,
-    starts: Bool[Array, " rows"],
+    projection: TokenProjection, weights: ScanWeights, layout: ScanLayout, state: ScanState, starts: TokenStarts
 ) -> tuple[Float[Array, "rows inner"], ScanState]:
     rows, heads, rank = len(projection), layout.heads, layout.rank
     raw = {name: projection[:, span].astype(jnp.float32) for name, span in layout.columns.items()}

@@ -1,5 +1,6 @@
 """What the kernels share. A warp takes whole rows of a tile, and each of its threads moves four values at a time."""
 
+import dataclasses
 import functools
 
 import jax.numpy as jnp
@@ -12,9 +13,7 @@ from pallas_kernels.common.mosaic import Ref
 
 WARPS, COLUMNS = 4, 256
 LAYOUT = plgpu.Layout.TILED(plgpu.Tiling(((WARPS, 32 * 4), (4,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
-COMPILER_PARAMS = plgpu.CompilerParams(
-    approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
-)
+COMPILER_PARAMS = dataclasses.replace(mosaic.PRECISE_PARAMS, approx_math=True)
 spread = functools.partial(mosaic.spread, layout=LAYOUT)
 
 

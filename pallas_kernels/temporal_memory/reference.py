@@ -6,22 +6,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
-from pallas_kernels.temporal_memory.regions import (
-    CELL_BITS,
-    CELL_MASK,
-    COLUMN_MASK,
-    CONNECTED,
-    LEVEL_UNIT,
-    MAX_DEPTH,
-    MAX_PERMANENCE,
-    NO_LABEL,
-    PERMANENCE_STEP,
-    SOURCE_BITS,
-    SOURCE_MASK,
-    Activity,
-    Regions,
-    Rule,
-)
+from pallas_kernels.temporal_memory import regions as layout
+from pallas_kernels.temporal_memory.regions import Activity, Regions, Rule
 
 
 def temporal_memory(
@@ -31,14 +17,8 @@ def temporal_memory(
     state: Any = Regions._make(np.array(field) for field in regions)
     columns, labels, starts = np.asarray(columns, np.int64), np.asarray(labels), np.asarray(starts)
     votes = (*labels.shape, state.depths.shape[1] * state.depths.shape[2])
-    out: Any = Activity._make(
-        (
-            np.zeros(columns.shape, np.uint8),
-            np.zeros(columns.shape, bool),
-            np.full(votes, NO_LABEL, np.int32),
-            np.zeros(votes, np.uint8),
-        )
-    )
+    winners, bursting = np.zeros(columns.shape, np.uint8), np.zeros(columns.shape, bool)
+    out: Any = Activity._make((winners, bursting, np.full(votes, layout.NO_LABEL, np.int32), np.zeros(votes, np.uint8)))
     for row, t in np.argwhere(labels >= 0):
         region = Regions._make(field[row, ...] for field in state)
         step = Activity._make(field[row, t] for field in out)
@@ -53,13 +33,13 @@ def _timestep(region: Any, out: Any, columns: NDArray[np.int64], label: int, sta
 
     # The cells that learned at the last timestep now find out what followed.
     if region.clock > region.began:
-        for group, source in enumerate(sources[:voters]):
-            region.successors[group, source >> CELL_BITS, source & CELL_MASK] = NO_LABEL if start else label
+        last = np.arange(voters), sources[:voters] >> layout.CELL_BITS, sources[:voters] & layout.CELL_MASK
+        region.successors[last] = layout.NO_LABEL if start else label
 
     region.clock[...] += 1
     if start or region.clock == 1:
         region.began[...] = region.clock
-        region.sources[:] = columns << CELL_BITS
+        region.sources[:] = columns << layout.CELL_BITS
         region.active[:] = (1 << cells) - 1
         region.depths[:] = 0
         out.bursting[:] = True
@@ -69,29 +49,31 @@ def _timestep(region: Any, out: Any, columns: NDArray[np.int64], label: int, sta
         synapses = region.synapses[group, column].astype(np.int64)
         stamps = region.stamps[group, column]
         used = stamps > (region.began if rule.forget else 0)
-        permanence = synapses >> SOURCE_BITS
-        from_column = used[:, None] & (synapses & COLUMN_MASK == sources & COLUMN_MASK)
-        from_active = from_column & (was_active >> (synapses & CELL_MASK) & 1 == 1)
-        from_winner = from_column & (synapses & SOURCE_MASK == sources)
-        predicted = (from_active & (permanence >= CONNECTED)).sum(1) >= rule.activation
+        permanence = synapses >> layout.SOURCE_BITS
+        from_column = used[:, None] & (synapses & layout.COLUMN_MASK == sources & layout.COLUMN_MASK)
+        from_active = from_column & (was_active >> (synapses & layout.CELL_MASK) & 1 == 1)
+        from_winner = from_column & (synapses & layout.SOURCE_MASK == sources)
+        predicted = (from_active & (permanence >= layout.CONNECTED)).sum(1) >= rule.activation
 
         if group < voters:
             # A cell's synapse from its own group leads to the cell before it, whose match it extends.
-            before = np.where(from_column[:, group], region.depths[group, synapses[:, group] & CELL_MASK], 0)
-            depth = from_column.sum(1) * np.minimum(LEVEL_UNIT + before, MAX_DEPTH) // groups
+            before = np.where(from_column[:, group], region.depths[group, synapses[:, group] & layout.CELL_MASK], 0)
+            depth = from_column.sum(1) * np.minimum(layout.LEVEL_UNIT + before, layout.MAX_DEPTH) // groups
             successors = region.successors[group, column]
-            votes = used & (region.labels[group, column] == label) & (successors != NO_LABEL)
-            out.successors.reshape(voters, cells)[group] = np.where(votes, successors, NO_LABEL)
+            votes = used & (region.labels[group, column] == label) & (successors != layout.NO_LABEL)
+            out.successors.reshape(voters, cells)[group] = np.where(votes, successors, layout.NO_LABEL)
             out.levels.reshape(voters, cells)[group] = np.where(votes, 1 + depth, 0)
             region.depths[group] = depth
 
         winners = from_winner.sum(1)
         winner = np.lexsort((stamps, from_active.sum(1), winners, predicted))[-1]
-        fresh = CONNECTED << SOURCE_BITS | sources
+        fresh = layout.CONNECTED << layout.SOURCE_BITS | sources
         if winners[winner] >= rule.matching:
-            change = np.where(from_active[winner], PERMANENCE_STEP, -PERMANENCE_STEP)
-            adapted = np.minimum(permanence[winner] + change, MAX_PERMANENCE)
-            segment = np.where(adapted > 0, adapted << SOURCE_BITS | synapses[winner] & SOURCE_MASK, fresh)
+            change = np.where(from_active[winner], layout.PERMANENCE_STEP, -layout.PERMANENCE_STEP)
+            adapted = np.minimum(permanence[winner] + change, layout.MAX_PERMANENCE)
+            segment = np.where(
+                adapted > 0, adapted << layout.SOURCE_BITS | synapses[winner] & layout.SOURCE_MASK, fresh
+            )
         else:
             winner, segment = np.where(used, stamps, 0).argmin(), fresh
         region.synapses[group, column, winner] = segment
@@ -101,5 +83,5 @@ def _timestep(region: Any, out: Any, columns: NDArray[np.int64], label: int, sta
 
         active = predicted | (np.arange(cells) == winner) if predicted.any() else np.ones(cells, bool)
         region.active[group] = (active << np.arange(cells)).sum()
-        region.sources[group] = column << CELL_BITS | winner
+        region.sources[group] = column << layout.CELL_BITS | winner
         out.winners[group], out.bursting[group] = winner, not predicted.any()

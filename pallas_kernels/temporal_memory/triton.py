@@ -9,35 +9,23 @@ import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
+from jax import Array
 
 from pallas_kernels.common import triton_launch
 from pallas_kernels.temporal_memory import regions as layout
 from pallas_kernels.temporal_memory.regions import Activity, Regions, Rule
 
-CELL_BITS = tl.constexpr(layout.CELL_BITS)
-SOURCE_BITS = tl.constexpr(layout.SOURCE_BITS)
-CELL_MASK = tl.constexpr(layout.CELL_MASK)
-COLUMN_MASK = tl.constexpr(layout.COLUMN_MASK)
-SOURCE_MASK = tl.constexpr(layout.SOURCE_MASK)
-CONNECTED = tl.constexpr(layout.CONNECTED)
-MAX_PERMANENCE = tl.constexpr(layout.MAX_PERMANENCE)
+CELL_BITS, SOURCE_BITS = map(tl.constexpr, (layout.CELL_BITS, layout.SOURCE_BITS))
+CELL_MASK, COLUMN_MASK, SOURCE_MASK = map(tl.constexpr, (layout.CELL_MASK, layout.COLUMN_MASK, layout.SOURCE_MASK))
+CONNECTED, MAX_PERMANENCE = map(tl.constexpr, (layout.CONNECTED, layout.MAX_PERMANENCE))
 PERMANENCE_STEP = tl.constexpr(layout.PERMANENCE_STEP)
-LEVEL_UNIT = tl.constexpr(layout.LEVEL_UNIT)
-MAX_DEPTH = tl.constexpr(layout.MAX_DEPTH)
-NO_LABEL = tl.constexpr(layout.NO_LABEL)
+LEVEL_UNIT, MAX_DEPTH, NO_LABEL = map(tl.constexpr, (layout.LEVEL_UNIT, layout.MAX_DEPTH, layout.NO_LABEL))
 BOTH = tl.constexpr(0x0001_0001)  # Times a 16-bit value, it gives that value in both halves of a word.
 BURST = tl.constexpr(0x80)
 
 
 def temporal_memory(
-    regions: Regions,
-    columns: jax.Array,
-    labels: jax.Array,
-    starts: jax.Array,
-    rule: Rule,
-    *,
-    warps: int = 16,
-    prefetch: int = 2,
+    regions: Regions, columns: Array, labels: Array, starts: Array, rule: Rule, *, warps: int = 16, prefetch: int = 2
 ) -> tuple[Regions, Activity]:
     """`prefetch` is how many timesteps ahead a column's cells are called into L2, or 0 for not at all."""
     rows, groups, width, cells = regions.stamps.shape

@@ -6,22 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.temporal_memory.regions import (
-    CELL_BITS,
-    CELL_MASK,
-    COLUMN_MASK,
-    CONNECTED,
-    LEVEL_UNIT,
-    MAX_DEPTH,
-    MAX_PERMANENCE,
-    NO_LABEL,
-    PERMANENCE_STEP,
-    SOURCE_BITS,
-    SOURCE_MASK,
-    Activity,
-    Regions,
-    Rule,
-)
+from pallas_kernels.temporal_memory import regions as layout
+from pallas_kernels.temporal_memory.regions import Activity, Regions, Rule
 
 
 def temporal_memory(
@@ -50,32 +36,32 @@ def _timestep(
         return array.at[group[:count], jnp.where(when, column[:count], width), cell[:count]].set(value, mode="drop")
 
     followed = live & (region.clock > region.began)
-    successors = put(
-        region.successors, followed, sources >> CELL_BITS, sources & CELL_MASK, jnp.where(start, NO_LABEL, label)
-    )
+    last = sources >> layout.CELL_BITS, sources & layout.CELL_MASK
+    successors = put(region.successors, followed, *last, jnp.where(start, layout.NO_LABEL, label))
 
     synapses = region.synapses[group, columns].astype(jnp.int32)
     stamps = region.stamps[group, columns]
     used = learning & (stamps > (region.began if rule.forget else 0))
 
     def from_active(synapses: jax.Array) -> jax.Array:
-        lit = region.active >> (synapses & CELL_MASK).astype(jnp.uint32) & 1
-        return ((synapses ^ sources[None]) & COLUMN_MASK == 0) & (lit == 1)
+        lit = region.active >> (synapses & layout.CELL_MASK).astype(jnp.uint32) & 1
+        return ((synapses ^ sources[None]) & layout.COLUMN_MASK == 0) & (lit == 1)
 
     # One pass over the synapses sums four counts, a byte each.
     differs = synapses ^ sources[None, None]
     hit = jax.vmap(from_active)(synapses)
-    flags = (differs & COLUMN_MASK == 0, hit, differs & SOURCE_MASK == 0, hit & (synapses >> SOURCE_BITS >= CONNECTED))
+    strong = synapses >> layout.SOURCE_BITS >= layout.CONNECTED
+    flags = (differs & layout.COLUMN_MASK == 0, hit, differs & layout.SOURCE_MASK == 0, hit & strong)
     counts = jnp.sum(sum(flag.astype(jnp.int32) << 8 * byte for byte, flag in enumerate(flags)), axis=-1)
     near, potential, wins, connected = (jnp.where(used, counts, 0) >> 8 * byte & 0xFF for byte in range(4))
     predicted = connected >= rule.activation
 
     own = synapses[voter, :, voter]
-    linked = (own ^ sources[:voters, None]) & COLUMN_MASK == 0
-    before = jnp.where(linked, jnp.take_along_axis(region.depths, own & CELL_MASK, 1, mode="clip"), 0)
-    depths = near[:voters] * jnp.minimum(LEVEL_UNIT + before, MAX_DEPTH) // groups
+    linked = (own ^ sources[:voters, None]) & layout.COLUMN_MASK == 0
+    before = jnp.where(linked, jnp.take_along_axis(region.depths, own & layout.CELL_MASK, 1, mode="clip"), 0)
+    depths = near[:voters] * jnp.minimum(layout.LEVEL_UNIT + before, layout.MAX_DEPTH) // groups
     recalled = successors[voter, columns[:voters]]
-    votes = used[:voters] & (region.labels[voter, columns[:voters]] == label) & (recalled != NO_LABEL)
+    votes = used[:voters] & (region.labels[voter, columns[:voters]] == label) & (recalled != layout.NO_LABEL)
 
     score = predicted.astype(jnp.int32) << 16 | wins << 8 | potential
     best = score.max(1, keepdims=True)
@@ -84,11 +70,10 @@ def _timestep(
     winners = jnp.where(rank == rank.max(1, keepdims=True), cell[None], cells).min(1)
 
     segment = synapses[group, winners]
-    change = jnp.where(from_active(segment), PERMANENCE_STEP, -PERMANENCE_STEP)
-    adapted = jnp.minimum((segment >> SOURCE_BITS) + change, MAX_PERMANENCE)
-    segment = jnp.where(
-        reuse & (adapted > 0), adapted << SOURCE_BITS | segment & SOURCE_MASK, CONNECTED << SOURCE_BITS | sources[None]
-    )
+    change = jnp.where(from_active(segment), layout.PERMANENCE_STEP, -layout.PERMANENCE_STEP)
+    adapted = jnp.minimum((segment >> layout.SOURCE_BITS) + change, layout.MAX_PERMANENCE)
+    fresh = layout.CONNECTED << layout.SOURCE_BITS | sources[None]
+    segment = jnp.where(reuse & (adapted > 0), adapted << layout.SOURCE_BITS | segment & layout.SOURCE_MASK, fresh)
 
     bursting = ~predicted.any(1)
     active = predicted | bursting[:, None] | (cell[None] == winners[:, None])
@@ -98,7 +83,7 @@ def _timestep(
         stamps=put(region.stamps, learning, columns, winners, clock),
         labels=put(region.labels, learning, columns, winners, label),
         successors=successors,
-        sources=jnp.where(live, columns << CELL_BITS | winners, sources).astype(jnp.uint16),
+        sources=jnp.where(live, columns << layout.CELL_BITS | winners, sources).astype(jnp.uint16),
         active=jnp.where(live, (active.astype(jnp.uint32) << cell[None].astype(jnp.uint32)).sum(1), region.active),
         depths=jnp.where(live, depths, region.depths),
         clock=clock,
@@ -107,6 +92,6 @@ def _timestep(
     return region, Activity(
         winners=winners.astype(jnp.uint8),
         bursting=bursting & live,
-        successors=jnp.where(votes, recalled, NO_LABEL).ravel(),
+        successors=jnp.where(votes, recalled, layout.NO_LABEL).ravel(),
         levels=jnp.where(votes, 1 + depths, 0).astype(jnp.uint8).ravel(),
     )

@@ -39,10 +39,8 @@ def launch(
 
     @jax.custom_batching.sequential_vmap  # jax-triton has no batching rule.
     def run(*read: Array) -> list[Array]:
-        _, written = triton_launch.launch(
-            kernel, read=read, write=types, grid=(programs,), warps=4, registers=registers, **constants
-        )
-        return written
+        options = {"grid": (programs,), "warps": 4, "registers": registers, **constants}
+        return triton_launch.launch(kernel, read=read, write=types, **options)[1]
 
     return list(run(*read))
 

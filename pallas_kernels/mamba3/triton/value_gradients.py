@@ -54,22 +54,10 @@ def value_gradients(
 
 @triton.jit
 def mamba3_value_gradients(
-    projection,
-    d_y,
-    vectors,
-    biases,
-    scalars,
-    documents,
-    angles,
-    entering,
-    d_leaving,
-    d_projection,
-    d_scalars,
-    d_scores,
-    d_kept,
-    spanning,
+    projection, d_y, vectors, biases, scalars, documents, angles, entering, d_leaving,
+    d_projection, d_scalars, d_scores, d_kept, spanning,
     S: tl.constexpr,
-):
+):  # fmt: skip
     chunk, rest = tiles.program(S.heads * 2)
     head = rest // 2
     unit = chunk * S.heads + head

@@ -49,24 +49,10 @@ def vector_gradients(
 
 @triton.jit
 def mamba3_vector_gradients(
-    projection,
-    d_y,
-    vectors,
-    biases,
-    speed,
-    scalars,
-    documents,
-    angles,
-    entering,
-    d_leaving,
-    d_scores,
-    spanning,
-    d_vectors,
-    d_biases,
-    d_speed,
-    d_dt,
+    projection, d_y, vectors, biases, speed, scalars, documents, angles, entering, d_leaving, d_scores, spanning,
+    d_vectors, d_biases, d_speed, d_dt,
     S: tl.constexpr,
-):
+):  # fmt: skip
     chunk, rest = tiles.program(S.groups * S.blocks * 2)
     block, first = rest // 2, 0
     if S.groups > 1:
