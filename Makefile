@@ -1,5 +1,5 @@
-# `make run` trains, `make test` runs the tests and `make lint` the static checks. Each sets up .venv by itself.
-# Pass flags through ARGS: make run ARGS="--steps 100". JOBS is the number of test processes.
+# `make run` trains, `make test` runs the tests, `make quick` a subset of them, and `make lint` the static checks.
+# Each sets up .venv by itself. Pass flags through ARGS: make run ARGS="--steps 100". JOBS counts the test processes.
 
 VENV ?= .venv
 PYTHON ?= $(shell for python in python3.12 python3 python3.13 python3.14 python; do \
@@ -8,7 +8,14 @@ JOBS ?= 2
 CUDA = $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && echo cuda)
 INSTALL = $(VENV)/bin/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: run test lint
+# Something of every package, a whole training run included, in about two minutes on two cores.
+QUICK = $(addprefix tests/, base cli config/test_config.py data/test_data_corpus.py data/test_data_dataset.py \
+	data/test_data_readers.py kernels/mamba3/test_scan_interface.py htm/test_spatial_pooler.py \
+	model/test_golden_model.py model/test_language_model.py runtime/test_compile_cache.py storage/test_exports.py \
+	inference/test_generation.py reporting/test_metrics.py training/test_optimizer.py \
+	training/test_training_run.py::test_a_run_learns_and_leaves_its_files test_docs.py test_import_direction.py)
+
+.PHONY: run test quick lint
 
 run: $(VENV)/installed
 	$(VENV)/bin/python run.py $(ARGS)
@@ -19,6 +26,9 @@ test: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 test: export PYTHONDONTWRITEBYTECODE =
 test: $(VENV)/installed-dev
 	$(VENV)/bin/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+quick:
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(MAKE) test ARGS="$(QUICK) $(ARGS)"
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
