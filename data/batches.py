@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Callable
 from importlib import import_module
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -50,8 +51,10 @@ def dataset(
     from .stream import TokenDataset
 
     index, hosts = host
-    if min(rows, length) < 1 or steps < 0:
-        raise DataError(f"Cannot make {steps} batches of {rows} rows of {length} tokens.")
+    if not (isinstance(corpus, Corpus) and isinstance(tokenizer, Tokenizer)):
+        raise DataError("A dataset needs a Corpus and a Tokenizer, such as open_corpus and make_tokenizer give.")
+    if not all(isinstance(count, Integral) for count in (rows, length)) or min(rows, length) < 1 or steps < 0:
+        raise DataError(f"Cannot make {steps} batches of {rows!r} rows of {length!r} tokens. Give whole numbers.")
     if not 0 <= index < hosts or rows % hosts:
         raise DataError(f"Host {index} of {hosts} cannot take an equal part of {rows} rows. Change the batch size.")
     _check_sizes(corpus, tokenizer, length, rows * length, steps)

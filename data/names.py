@@ -14,7 +14,9 @@ COMPRESSED = (".gz", ".zst", ".zstd")
 NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)(\.txt)?|readme[._ -].*txt|.*\.md")
 PROJECT_FILES = re.compile(
     r"""(?:^|/)(?:
-        (?: (?:(?:dev|tests?|docs?)[-_.])?(?:requirements|constraints)(?:[-_.][a-z0-9]+)? | requirements/[a-z0-9]+
+        (?: (?:(?:dev|tests?|docs?|[cg]pu)[-_.])?(?:requirements|constraints)
+            (?:[-_.][a-z0-9]+)? (?:[-_.](?:dev|tests?|docs?|[cg]pu|[a-z]*\d+))*
+          | requirements/[a-z0-9]+ | runtime | packages
           | licen[cs]e-[^/]+ | cmakelists | cmakecache | robots | authors | contributors | contributing
           | checksums | (?:md5|sha\d+)sums? | merges | vocab )\.txt$
         | (?: dataset_infos? | dataset_dict | state | config | package | package-lock | tsconfig

@@ -50,6 +50,8 @@ def made_with(position: Position, tokenizer: Tokenizer) -> bool:
 
 def check_position(position: Position, run: dict[str, Any], streams: Iterable[int]) -> None:
     """Refuses a position from which these streams would not go on exactly."""
+    if not isinstance(position, dict):
+        raise DataError(f"A data position is the dict that get_state returns, not a {type(position).__name__}.")
     check_format("The data position", position.get("format"), FORMAT)
     if changes := [f"{k} was {v}, is {run.get(k)}" for k, v in position["run"].items() if run.get(k) != v]:
         raise DataError(f"The data position is from another run: {'; '.join(changes)}. Undo that, or start a new run.")

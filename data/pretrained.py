@@ -31,7 +31,7 @@ class Pretrained:
     would give the same ids.
     """
 
-    def __init__(self, definition: dict[str, Any], declared: Mapping[str, str] | None) -> None:
+    def __init__(self, definition: dict[str, Any], declared: Mapping[str, str] | None = None) -> None:
         byte_level = any(step["type"] == "ByteLevel" for step in steps(definition.get("pre_tokenizer")))
         if not (byte_level or definition["model"].get("byte_fallback")):
             raise ValueError("it cannot spell every text. Use a byte-level BPE, such as openai-community/gpt2")

@@ -121,7 +121,8 @@ class Tokenizer:
         except json.JSONDecodeError as error:
             raise DataError(f"{name} is not a usable tokenizer: it is not valid JSON ({error}).") from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise DataError(f"{name} is not a usable tokenizer: {error}.") from error
+            cause = f"it lacks the key {error}" if isinstance(error, KeyError) else error
+            raise DataError(f"{name} is not a usable tokenizer: {cause}.") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one JSON file. A crash leaves the old file or the new one, never a part."""

@@ -1,4 +1,4 @@
-"""Keeps the names of release 0.1.0 importable from where they were. Each is resolved when it is first asked for."""
+"""Keeps what has moved since release 0.1.0 importable from its old place. A name is resolved when first asked for."""
 
 import functools
 import importlib

@@ -2,15 +2,16 @@
 
 import jax
 
-from hydra_jax.config import ModelConfig
-from hydra_jax.model.abstract import Architecture, abstract_model
+from hydra_jax.config import HtmConfig, ModelConfig
+from hydra_jax.model.abstract import Architecture, Shape, abstract_model
 from hydra_jax.model.block import scan_layout
 
 
-def parameter_count(architecture: Architecture) -> int:
+def parameter_count(config: Architecture | ModelConfig, branch: HtmConfig | None = None) -> int:
     """The model's parameters, leaving out the spare columns that align each in-projection."""
-    config, layout = architecture.model, scan_layout(architecture.model)
-    spare = config.mixers.count("M") * config.width * (layout.width - layout.columns["angle"].stop)
+    architecture = Shape(config, branch) if isinstance(config, ModelConfig) else config
+    model, layout = architecture.model, scan_layout(architecture.model)
+    spare = model.mixers.count("M") * model.width * (layout.width - layout.columns["angle"].stop)
     return int(sum(leaf.size for leaf in jax.tree.leaves(abstract_model(architecture).shapes)) - spare)
 
 

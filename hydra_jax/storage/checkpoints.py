@@ -31,6 +31,7 @@ from hydra_jax.runtime.sharding import ONE_DEVICE, WHOLE, Placement
 from hydra_jax.storage import checkpoint_folder
 from hydra_jax.storage.checkpoint_folder import Status, path_of
 from hydra_jax.storage.run_folder import CHECKPOINTS, TOKENIZER, Record, cannot_write
+from hydra_jax.storage.unmerged import merged
 from pallas_kernels.backends import default_device
 
 TRAINING_ITEMS = ("optimizer", "pooler")
@@ -170,8 +171,8 @@ def load(folder: Path, step: int, shapes: dict[str, Any]) -> dict[str, Any]:
     items = jax.tree.map(lambda x: x.update(sharding=x.sharding or alone), shapes)
     path = path_of(folder, step)
     try:
-        with plain_path(path) as plain:
-            loaded: dict[str, Any] = ocp.load_checkpointables(plain, items)
+        with plain_path(path) as plain, merged(plain) as whole:
+            loaded: dict[str, Any] = ocp.load_checkpointables(whole, items)
     except Exception as error:  # Orbax reports damage with many types, a bare Exception among them.
         raise _unreadable(path, error) from error
     return loaded

@@ -97,7 +97,9 @@ def trace_step(config: Config, placement: Placement = ONE_DEVICE) -> jax.stages.
 
         parts = jax.tree.map(lambda x: x.reshape(passes, -1, *x.shape[1:]), inputs)
         gradients, metrics = jax.lax.scan(add, optax.tree.zeros_like(weights), parts)
-        return gradients, {name: functools.reduce(jnp.add, values) for name, values in metrics.items()}
+        # In the order of the passes, which `sum` would not keep.
+        totals, _ = jax.lax.scan(lambda a, b: (optax.tree.add(a, b), None), dict.fromkeys(metrics, 0.0), metrics)
+        return gradients, totals
 
     def train_step(
         state: TrainState, batch: TokenBatch, recalled: Recall | None, rate: Float[Array, ""]

@@ -222,6 +222,7 @@ ROLES = {
     "left out": """eval.txt evaluation-0.parquet wiki.test.txt split=test/a.txt test_set/a.txt x/testing/a.txt
         train_test_split/eval.txt testament.txt test/train.txt requirements.txt requirements-dev.txt
         x/dev-requirements.txt requirements/base.txt CMakeLists.txt LICENSE-MIT.txt robots.txt merges.txt
+        requirements-dev-gpu.txt requirements_gpu_cu12.txt requirements-py3.12.txt gpu-requirements.txt runtime.txt
         x.egg-info/SOURCES.txt venv/lib/site-packages/x/a.txt node_modules/x/a.txt""",
 }
 

@@ -140,6 +140,15 @@ def test_a_running_iterator_goes_back_and_a_closed_one_refuses(corpus):
         next(batches)
 
 
+def test_arguments_of_the_wrong_kind_are_named(corpus):
+    with pytest.raises(DataError, match="needs a Corpus"):
+        open_dataset("sample")
+    with pytest.raises(DataError, match=r"4\.0 rows"):
+        open_dataset(corpus, rows=4.0)
+    with closing(iter(open_dataset(corpus))) as batches, pytest.raises(DataError, match="not a str"):
+        batches.set_state(json.dumps(batches.get_state()))
+
+
 def test_asking_again_after_an_error_loses_no_batch(corpus, tmp_path):
     whole, _ = read(open_dataset(corpus), 300)
     file, found = tmp_path / "a.parquet", []

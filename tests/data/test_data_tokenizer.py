@@ -126,6 +126,7 @@ def test_the_first_format_opens_and_bad_files_do_not(tmp_path):
         (json.dumps(good | {"size": 999}), "does not match its digest"),
         (json.dumps(good)[:-9], "not a usable tokenizer"),
         ("[]", "not a usable tokenizer"),
+        (json.dumps(gpt2_like() | {"pre_tokenizer": {"use_regex": True}}), "lacks the key 'type'"),
         ("{}", "no format version"),
         (json.dumps(gpt2_like() | {"pre_tokenizer": {"type": "Whitespace"}}), "cannot spell every text"),
         (json.dumps(gpt2_like(normalizer={"type": "Unheard"})), "not a usable tokenizer"),

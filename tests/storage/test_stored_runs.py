@@ -38,6 +38,17 @@ def test_each_format_resumes(run):
     assert summary.val_bpb < before[-1]["val_bpb"]
 
 
+@pytest.mark.parametrize("run", [1], indirect=True)  # It has no checksums to bring up to date.
+def test_a_run_that_the_first_release_left_unmerged_under_a_glob_opens_and_resumes(run):
+    run = run.rename("lr[1e-3]")
+    for manifest in run.glob("checkpoints/24/*/manifest.ocdbt"):
+        manifest.unlink()
+        shutil.rmtree(manifest.with_name("d"))
+    expected = np.load("expected.npz")
+    np.testing.assert_allclose(hydra_jax.load(run).logits(expected["tokens"]), expected["logits"], atol=1e-4)
+    assert hydra_jax.train(dataclasses.replace(read_record(run).config, out=run, steps=30)).steps == 30
+
+
 def test_a_newer_format_is_refused_by_name(run):
     path = run / "checkpoints/24/record/data.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
