@@ -28,7 +28,7 @@ POINTER_TYPES = {
     "uint16": "*u16",
     "uint8": "*u8",
 }
-INSTRUCTIONS = {"cos": np.cos, "mov": np.copy, "sin": np.sin, "tanh": np.tanh}
+INSTRUCTIONS = {"cos": np.cos, "lg2": np.log2, "mov": np.copy, "sin": np.sin, "tanh": np.tanh}
 INTERPRETER_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
 ONE_AT_A_TIME = threading.Lock()  # The interpreter patches Triton itself, and XLA may run callbacks side by side.
 
