@@ -119,11 +119,12 @@ def _forward(backend: Backend, operands: Operands) -> tuple[Array, tuple[Operand
     return jnp.where(logs == EMPTY, EMPTY, logs * math.log(2)), (operands, logs)
 
 
-def _backward(backend: Backend, saved: tuple[Operands, Array], d_logs: Array) -> tuple[tuple[Array | None, ...]]:
+def _backward(backend: Backend, saved: tuple[Operands, Array], d_logs: Array) -> tuple[Operands]:
     operands, logs = saved
     softmax = jnp.concatenate([logs, jnp.where(logs == EMPTY, 0.0, d_logs)], axis=2)
     d_queries, d_keys, d_slopes = _module(backend).backward(operands, softmax)
-    return (operands._make([d_queries, d_keys, math.log(2) * d_slopes.sum().reshape(1), None, None, None]),)
+    d_slope = math.log(2) * d_slopes.sum().reshape(1)
+    return (Operands(d_queries, d_keys, d_slope, None, None, None),)  # type: ignore[arg-type]
 
 
 _miss_and_hit.defvjp(_forward, _backward)

@@ -56,7 +56,8 @@ def backward(operands: Operands, softmax: Float[Array, "rows tiles 4 64"]) -> tu
             return add_product(totals[0], d_scores, smem["other_s"].at[slot]), d_slope
 
         d_own, d_slope = _sweep(operands, smem, step, (mosaic.zeros(*shape[2:]), _per_row_constant(0)))
-        d_queries[row, own], d_slopes[row, own] = d_own.astype(bf16), d_slope
+        d_slopes[row, own] = d_slope
+        _store(d_own, smem["own_s"], d_queries.at[row, own])
 
     def pointer_key_gradients(operands: Operands, softmax: Ref, d_keys: Ref, **smem: Ref) -> None:
         def step(total: Array, scores: Array, is_hit: Array, log_distance: Array, slot: Array) -> Array:
@@ -64,7 +65,7 @@ def backward(operands: Operands, softmax: Float[Array, "rows tiles 4 64"]) -> tu
             return add_product(total, tiles.score_gradients(scores, is_hit, fields), smem["other_s"].at[slot])
 
         row, own = _place(operands, of_keys=True)
-        d_keys[row, own] = _sweep(operands, smem, step, mosaic.zeros(*shape[2:]), softmax).astype(bf16)
+        _store(_sweep(operands, smem, step, mosaic.zeros(*shape[2:]), softmax), smem["own_s"], d_keys.at[row, own])
 
     write = [(shape, bf16), (shape[:3], f32)]
     d_queries, d_slopes = _kernel(pointer_query_gradients, write, operands)(operands, softmax)
@@ -92,6 +93,14 @@ def _place(operands: Operands, *, of_keys: bool) -> tuple[Array, Array]:
     return row, place if of_keys else count - 1 - place
 
 
+def _store(tile: Array, buffer: Ref, target: Ref) -> None:
+    """By way of shared memory, since a thread's own 16-bit stores would each fill only part of a memory sector."""
+    buffer[...] = tile.astype(bf16)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(buffer, target)
+    plgpu.wait_smem_to_gmem(0)
+
+
 def _per_row_constant(value: float) -> Array:
     vector: Array = plgpu.layout_cast(jnp.full(TILE, value, f32), mosaic.TILE.reduce(1))
     return vector
@@ -103,13 +112,14 @@ def _sweep[T](operands: Operands, smem: dict[str, Ref], step: Callable[..., T], 
     The block's tile, whose tokens are the scores' rows, is of queries. Given `softmax`, it is of keys, and the queries'
     `softmax` passes through the ring too.
     """
-    of_keys, refs = softmax is not None, operands._asdict()
+    of_keys = softmax is not None
+    tokens: Ref = operands.tokens
     row, own = _place(operands, of_keys=of_keys)
-    own_side, other_side = (refs[name] for name in (("keys", "queries") if of_keys else ("queries", "keys")))
+    own_side, other_side = (operands.keys, operands.queries) if of_keys else (operands.queries, operands.keys)
     first, last = (own, operands.last[row, own]) if of_keys else (operands.first[row, own], own)
 
     def fetch(tile: Array, slot: Array | int) -> None:
-        sources = {"other_s": other_side, "tokens_s": refs["tokens"], **({"softmax_s": softmax} if of_keys else {})}
+        sources = {"other_s": other_side, "tokens_s": tokens, **({"softmax_s": softmax} if of_keys else {})}
         copies = [(source.at[row, tile], smem[name].at[slot]) for name, source in sources.items()]
         pl.when(tile <= last)(lambda: mosaic.fetch(smem["loaded"].at[slot], *copies))
 
@@ -118,14 +128,15 @@ def _sweep[T](operands: Operands, smem: dict[str, Ref], step: Callable[..., T], 
         fetch(first + slot, slot)
     slope = operands.slope[0]
     own_fields = (LABEL,) if of_keys else (TARGET, REACH)
-    kept = {which: mosaic.per_row(refs["tokens"].at[row, own, which], TILE) for which in own_fields}
-    # A query's position less a key's, within their tiles.
-    offsets = (mosaic.index(int(of_keys), (TILE, TILE)) - mosaic.index(1 - of_keys, (TILE, TILE))).astype(f32)
+    kept = {which: mosaic.per_row(tokens.at[row, own, which], TILE) for which in own_fields}
+    # A row's place less a column's, for eight columns only: a whole tile would hold 32 registers through the loop.
+    offsets = (mosaic.index(0, (TILE, 8)) - mosaic.index(1, (TILE, 8))).astype(f32)
     plgpu.barrier_wait(smem["own_loaded"])
 
     def visit(tile: Array, carry: T) -> T:
         slot = lax.rem(tile - first, STAGES)
-        distance = offsets + ((tile - own if of_keys else own - tile) * TILE).astype(f32)
+        ahead = offsets + ((own - tile) * TILE).astype(f32)
+        distance = jnp.concatenate([i - ahead if of_keys else ahead - i for i in range(0, TILE, 8)], axis=1)
         plgpu.barrier_wait(smem["loaded"].at[slot])
         products, log_distance = mosaic.multiply(
             Sum([(smem["own_s"], mosaic.transposed(smem["other_s"].at[slot]))]),
