@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING
 
 from hydra_jax import moved as moved  # First, so that it sees every other import.
 from hydra_jax.base.errors import HydraError
-from hydra_jax.config import Backend, Config, ExportFormat, HtmConfig, ModelConfig, OptimizerConfig, Precision, preset
+from hydra_jax.config import (
+    Backend,
+    Config,
+    ExportFormat,
+    HtmConfig,
+    MemoryConfig,
+    ModelConfig,
+    OptimizerConfig,
+    Precision,
+    preset,
+)
 from hydra_jax.config.model import Decay
 
 if TYPE_CHECKING:
@@ -21,6 +31,7 @@ __all__ = [
     "Config",
     "HtmConfig",
     "HydraError",
+    "MemoryConfig",
     "ModelConfig",
     "OptimizerConfig",
     "dry_run",
@@ -83,7 +94,7 @@ def export(
     Args:
         format: `nf12` holds the same bfloat16 matrices as `safetensors`, in less space. `mamba` is for `mamba_ssm`.
         dtype: Precision of the matrices. By default bfloat16, and float32 for `mamba`.
-        no_htm: Leave out the memory branch, which `mamba` cannot hold.
+        no_htm: Leave out the memories, which `mamba` cannot hold. The backbone then lacks inputs that it trained with.
         tokenizer: As for `load`.
         overwrite: Replace an earlier import or export in `out`.
     """

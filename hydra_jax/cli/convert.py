@@ -43,7 +43,7 @@ class _Export(_Output):
     dtype: Precision | None = None
     """Precision of the matrices. By default bfloat16, and float32 for mamba."""
     no_htm: bool = False
-    """Leave out the memory branch, which the mamba format cannot hold."""
+    """Leave out the memories, which the mamba format cannot hold. The backbone scores worse without their inputs."""
 
 
 def run_import(arguments: list[str]) -> None:

@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from hydra_jax.base.errors import HydraError
-from hydra_jax.config.checks import check, check_positive, check_share, check_types, flag
+from hydra_jax.config.checks import check, check_positive, check_types, flag
 from hydra_jax.config.htm import HtmConfig
 from hydra_jax.config.limits import check_limits
+from hydra_jax.config.memory import HTM_ONLY, MemoryConfig
 from hydra_jax.config.mesh import Request
 from hydra_jax.config.model import ModelConfig as ModelConfig
+from hydra_jax.config.optimizer import OptimizerConfig, learning_rate_for
 from hydra_jax.data import DataConfig
 
 KernelBackend = Literal["auto", "pallas", "triton", "xla"]
@@ -30,40 +32,6 @@ def without_cudnn(backend: Backend) -> KernelBackend:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OptimizerConfig:
-    """The update rule and its schedule."""
-
-    name: Literal["muon", "adamw"] = "muon"
-    """muon: Muon for the hidden matrices and AdamW for the rest. adamw: AdamW for everything."""
-    learning_rate: float = 3e-3
-    """Peak learning rate. Muon's updates are scaled to the size of AdamW's, so the two share it."""
-    embedding_learning_rate: float = 0.1
-    """Peak learning rate of an untied embedding, whose entries start at unit size."""
-    weight_decay: float = 0.1
-    """Decoupled weight decay of the hidden matrices and the output head."""
-    momentum: float = 0.95
-    """Muon's Nesterov momentum."""
-    beta1: float = 0.9
-    """Decay of AdamW's first moment."""
-    beta2: float = 0.95
-    """Decay of AdamW's second moment."""
-    clip_norm: float = 1.0
-    """Gradients with a larger global norm are scaled down to this one."""
-    warmup: float = 0.02
-    """Share of the steps over which the learning rate rises linearly to its peak."""
-    decay: float = 0.4
-    """Share of the steps, at the end, over which it falls linearly to zero."""
-
-    def __post_init__(self) -> None:
-        check_types(self, "optimizer.")
-        check_positive(self, "optimizer.", "learning_rate", "embedding_learning_rate", "clip_norm")
-        check_share(self, "optimizer.", "warmup", "decay")
-        for name in ("momentum", "beta1", "beta2"):
-            check(self, "optimizer.", name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
-        check(self, "optimizer.", "weight_decay", 0 <= self.weight_decay < math.inf, "finite, and zero or more")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(DataConfig):
     """All the settings of a training run. A field that is not passed comes from `preset`, by default `base`.
 
@@ -78,6 +46,8 @@ class Config(DataConfig):
     """Start from the weights, model shape and tokenizer of a run, its checkpoints/<step>, an import or an export."""
     seed: int = 0
     """Seeds the weights and the order of the data."""
+    init: Literal["tuned", "mamba"] = "tuned"
+    """How the weights start: as in mamba_ssm, or rescaled so that they learn sooner."""
 
     mesh: str | None = None
     """The devices of all hosts, as a count and a kind: 8xH200, 1xH100, or 8xcpu to simulate. By default all present."""
@@ -97,7 +67,7 @@ class Config(DataConfig):
     seconds: float | None = None
     """Budget in seconds of training steps, turned into a number of steps once by timing a few."""
     tokens_per_parameter: float = 20.0
-    """The budget when none of --steps, --tokens and --seconds is given."""
+    """The budget, per parameter of the backbone, when none of --steps, --tokens and --seconds is given."""
 
     length: int = 2048
     """Tokens per row."""
@@ -112,7 +82,7 @@ class Config(DataConfig):
     dtype: Precision = "bfloat16"
     """Precision of the computation. Weights and optimizer state are always float32."""
     no_htm: bool = False
-    """Train the Mamba-3 backbone alone, without the memory branch."""
+    """Train the Mamba-3 backbone alone, without any memory."""
     backend: Backend = "auto"
     """Kernels to use. A named backend runs or stops the run; it never falls back. Only attention has cudnn."""
     autotune: bool = False
@@ -145,6 +115,7 @@ class Config(DataConfig):
 
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    memory: MemoryConfig = dataclasses.field(default_factory=MemoryConfig)
     htm: HtmConfig = dataclasses.field(default_factory=HtmConfig)
 
     def __post_init__(self) -> None:
@@ -180,8 +151,13 @@ class Config(DataConfig):
 
     @property
     def branch(self) -> HtmConfig | None:
-        """The memory branch's settings, or None if it is off."""
-        return None if self.no_htm else self.htm
+        """The HTM's settings, or None if it is off."""
+        return self.htm if self.memory.htm and not self.no_htm else None
+
+    @property
+    def memories(self) -> MemoryConfig:
+        """`memory`, with those that learn by gradient off under `no_htm`."""
+        return HTM_ONLY if self.no_htm else self.memory
 
     @property
     def kernel_backend(self) -> KernelBackend:
@@ -205,13 +181,13 @@ class Config(DataConfig):
         return min(passes for pair in pairs for passes in pair if rows // passes <= self.micro_batch)
 
 
-def _large(*, width: int, batch: int, micro_batch: int, learning_rate: float) -> dict[str, Any]:
+def _large(*, width: int, batch: int, micro_batch: int) -> dict[str, Any]:
     """The widths and the depth are those of the Mamba-3 paper."""
     return {
         "batch": batch,
         "micro_batch": micro_batch,
         "model": ModelConfig(width=width, layers=24, mlp_width=2 * width),
-        "optimizer": OptimizerConfig(learning_rate=learning_rate),
+        "optimizer": OptimizerConfig(learning_rate=learning_rate_for(width)),
     }
 
 
@@ -227,13 +203,14 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "val_batch": 8,
         "checkpoint_every": 100,
         "model": ModelConfig(vocab_size=4096, width=128, layers=2, mlp_width=256, head_size=64, state_size=32),
-        "optimizer": OptimizerConfig(learning_rate=6e-3, embedding_learning_rate=0.2, decay=0.6),
+        "optimizer": OptimizerConfig(learning_rate=learning_rate_for(128), momentum=0.85, decay=0.6),
+        "memory": MemoryConfig(table_rows=2**15, pointer_window=256),
         "htm": HtmConfig.tiny(),
     },
     "base": {},
-    "440m": _large(width=1024, batch=256, micro_batch=16, learning_rate=2e-3),
-    "880m": _large(width=1536, batch=256, micro_batch=16, learning_rate=1.5e-3),
-    "1.5b": _large(width=2048, batch=512, micro_batch=8, learning_rate=1e-3),
+    "440m": _large(width=1024, batch=256, micro_batch=16),
+    "880m": _large(width=1536, batch=256, micro_batch=16),
+    "1.5b": _large(width=2048, batch=512, micro_batch=8),
 }
 _init_as_given = Config.__init__
 
@@ -255,20 +232,22 @@ def preset(name: Preset, **changes: Any) -> Config:
     config = Config(preset=name)
     if unknown := sorted(changes.keys() - vars(config).keys()):
         raise HydraError(
-            f"Config has no field {unknown[0]!r}. Those of the model, the optimizer and the memory are in its `model`, "
-            "`optimizer` and `htm`: change them with dataclasses.replace."
+            f"Config has no field {unknown[0]!r}. Those of the model, the optimizer and the memories are in its "
+            "`model`, `optimizer`, `memory` and `htm`: change them with dataclasses.replace."
         )
     return dataclasses.replace(config, **changes)
 
 
 def from_dict(fields: Mapping[str, Any]) -> Config:
-    """The inverse of `dataclasses.asdict`. A field added since the dict was stored takes its default.
+    """The inverse of `dataclasses.asdict`. A field added since then takes the value that changes nothing.
 
     The limits do not apply: a run whose last start asked for too much must still open.
     """
-    nested = {"model": ModelConfig(**fields["model"]), "optimizer": OptimizerConfig(**fields["optimizer"])}
+    optimizer = OptimizerConfig(**{"scalar_rate_factor": 1.0, "final_rate": 0.0, **fields["optimizer"]})
+    memory = MemoryConfig(**fields["memory"]) if "memory" in fields else HTM_ONLY
+    nested = {"model": ModelConfig(**fields["model"]), "optimizer": optimizer, "memory": memory}
     config = object.__new__(Config)
-    _init_as_given(config, **{**fields, **nested, "htm": HtmConfig.from_dict(fields["htm"])})
+    _init_as_given(config, **{"init": "mamba", **fields, **nested, "htm": HtmConfig.from_dict(fields["htm"])})
     return config
 
 

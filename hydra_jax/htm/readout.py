@@ -48,16 +48,19 @@ class Mixture(NamedTuple):
     def log_probabilities(self, backbone_logits: Float[Array, "*tokens vocab"]) -> Float[Array, "*tokens vocab"]:
         """The whole normalised distribution, in float32."""
         kept = self.log_keep[..., None] + jax.nn.log_softmax(backbone_logits.astype(jnp.float32))
-        # Votes for one token are summed before the scatter, where their order would vary from run to run on a GPU.
-        same = self.successors[..., :, None] == self.successors[..., None, :]
-        recalled = jax.nn.logsumexp(jnp.where(same, self.log_votes[..., None, :], NEVER), axis=-1)
 
         def mix(kept: Array, successors: Array, recalled: Array) -> Array:
             mixed = jnp.logaddexp(kept[successors], recalled)
             return kept.at[successors].set(mixed, mode="drop", wrap_negative_indices=False)
 
-        mixed: Array = jnp.vectorize(mix, signature="(v),(n),(n)->(v)")(kept, self.successors, recalled)
+        mixed: Array = jnp.vectorize(mix, signature="(v),(n),(n)->(v)")(kept, self.successors, self.merged_votes())
         return mixed
+
+    def merged_votes(self) -> Float[Array, "*tokens votes"]:
+        """Each vote with all others for its token. A scatter would sum them in no fixed order on a GPU."""
+        same = self.successors[..., :, None] == self.successors[..., None, :]
+        merged: Array = jax.nn.logsumexp(jnp.where(same, self.log_votes[..., None, :], NEVER), axis=-1)
+        return merged
 
 
 class Readout(nnx.Module):

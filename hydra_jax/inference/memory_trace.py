@@ -24,11 +24,11 @@ class MemoryTrace(NamedTuple):
     recalled: Int32[np.ndarray, " length"]
     """The token that the memory's strongest vote expected here, or -1 if it had no vote."""
     gate: Float32[np.ndarray, " length"]
-    """The memory's share of the probability in predicting the token."""
+    """The HTM's share of the probability in predicting the token."""
     loss: Float32[np.ndarray, " length"]
     """The token's loss in nats."""
     backbone_loss: Float32[np.ndarray, " length"]
-    """The same without the memory."""
+    """The same under the head alone, without what the pointer and the HTM mix into the output."""
 
 
 def trace(model: LanguageModel, document: Int32[np.ndarray, " length+1"]) -> MemoryTrace:
@@ -39,10 +39,9 @@ def trace(model: LanguageModel, document: Int32[np.ndarray, " length+1"]) -> Mem
 @jax.jit(compiler_options=REPEATABLE)
 def _trace(model: LanguageModel, document: Int32[Array, " length+1"]) -> tuple[Array, ...]:
     features, mixture, recall, _ = model.forward(prompt(document[None], None))
-    assert recall is not None and mixture is not None and model.codes is not None
-    tokens = document[1:]
-    features, mixture = jax.tree.map(lambda x: x[0, :-1], (features, mixture))
-    strongest = jnp.take_along_axis(mixture.successors, mixture.log_votes.argmax(-1, keepdims=True), -1)[:, 0]
-    losses = (model.token_losses(features, votes, tokens, chunk=LOGITS_CHUNK) for votes in (mixture, None))
-    recalled = jnp.where(mixture.gate > 0, strongest, -1)
-    return tokens, model.codes[tokens], recall.anomaly[0, 1:], recalled, mixture.gate, *losses
+    votes, targets = mixture.htm, jnp.roll(document, -1)[None]
+    assert recall is not None and votes is not None and model.codes is not None
+    strongest = jnp.take_along_axis(votes.successors, votes.log_votes.argmax(-1, keepdims=True), -1)[..., 0]
+    losses = (model.token_losses(features, mixed, targets, chunk=LOGITS_CHUNK) for mixed in (mixture, None))
+    predictions = (each[0, :-1] for each in (jnp.where(votes.gate > 0, strongest, -1), votes.gate, *losses))
+    return document[1:], model.codes[document[1:]], recall.anomaly[0, 1:], *predictions

@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 
 from hydra_jax.base.errors import HydraError
 from hydra_jax.data import Tokenizer
-from hydra_jax.htm import Mixture
 from hydra_jax.inference.rows import Backlog, Batch, lay_out
 from hydra_jax.model import LanguageModel
-from hydra_jax.model.language_model import State, prompt
+from hydra_jax.model.language_model import Mixtures, State, prompt
 from hydra_jax.runtime.compilation import REPEATABLE
 
 LOGITS_CHUNK = 512
@@ -78,7 +77,7 @@ def _score_batch(
 ) -> tuple[_Results, State | None]:
     output = model.forward(prompt(inputs, starts), state)
 
-    def judge(position: tuple[Array, Mixture | None, Array]) -> _Results:
+    def judge(position: tuple[Array, Mixtures, Array]) -> _Results:
         features, mixture, target = position
         logits = model.logits(features, mixture)
         return jax.nn.logsumexp(logits) - logits[target], jnp.argmax(logits) == target

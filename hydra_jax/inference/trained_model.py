@@ -121,7 +121,9 @@ class TrainedModel:
     def trace_memory(self, text: str) -> memory_trace.MemoryTrace:
         """What the memory sees, recalls and saves at each token of one document. Each new length compiles."""
         if self.module.branch is None:
-            raise HydraError("This model has no memory: it is an import, or was trained or exported with --no-htm.")
+            raise HydraError(
+                "This model has no memory to trace: it is an import, or its HTM was left out, as by --no-htm."
+            )
         if not isinstance(text, str) or not text:
             raise HydraError(f"text must be one string that is not empty, not {text!r}.")
         return memory_trace.trace(self.module, self.require_tokenizer().encode_documents([text]))

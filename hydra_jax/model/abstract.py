@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Protocol, Self
 import jax
 from flax import nnx
 
-from hydra_jax.config import Backend, HtmConfig, ModelConfig, Precision, Remat
+from hydra_jax.config import Backend, HtmConfig, MemoryConfig, ModelConfig, Precision, Remat
+from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.htm.branch import Codes
 from hydra_jax.model.language_model import LanguageModel, Weights
 from hydra_jax.model.roles import roles_of
@@ -18,6 +19,8 @@ class Architecture(Protocol):
     def model(self) -> ModelConfig: ...
     @property
     def branch(self) -> HtmConfig | None: ...
+    @property
+    def memories(self) -> MemoryConfig: ...
 
 
 class Shape(NamedTuple):
@@ -25,6 +28,7 @@ class Shape(NamedTuple):
 
     model: ModelConfig
     branch: HtmConfig | None = None
+    memories: MemoryConfig = HTM_ONLY
 
 
 class AbstractModel(NamedTuple):
@@ -47,7 +51,7 @@ class AbstractModel(NamedTuple):
 
 
 def new_model(architecture: Architecture, rngs: nnx.Rngs, **options: Any) -> LanguageModel:
-    return LanguageModel(architecture.model, architecture.branch, rngs=rngs, **options)
+    return LanguageModel(architecture.model, architecture.branch, memories=architecture.memories, rngs=rngs, **options)
 
 
 def abstract_model(

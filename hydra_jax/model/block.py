@@ -8,13 +8,15 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from hydra_jax.config import ModelConfig, Remat, without_cudnn
+from hydra_jax.config import MemoryConfig, ModelConfig, Remat, without_cudnn
+from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.model import attend
 from hydra_jax.model.attend import ModelBackend
 from hydra_jax.model.attention import Attention
 from hydra_jax.model.layers import GatedMLP, RMSNorm
 from hydra_jax.model.mixer import Mamba3
-from pallas_kernels import mamba3
+from hydra_jax.model.pointer import SIZE
+from pallas_kernels import mamba3, pointer
 from pallas_kernels.backends import Backend, Choice, UnsupportedError
 from pallas_kernels.mamba3 import ScanLayout
 
@@ -33,8 +35,10 @@ def scan_layout(config: ModelConfig) -> ScanLayout:
     )
 
 
-def backends(config: ModelConfig, backend: ModelBackend, dtype: DTypeLike) -> dict[str, Choice]:
-    """The backends of the `scan` and of `attention`, where the model has them, and why.
+def backends(
+    config: ModelConfig, backend: ModelBackend, dtype: DTypeLike, memories: MemoryConfig = HTM_ONLY
+) -> dict[str, Choice]:
+    """The backends of the `scan`, `attention` and the `pointer`, where the model has them, and why.
 
     It raises if a named backend cannot run.
     """
@@ -45,6 +49,8 @@ def backends(config: ModelConfig, backend: ModelBackend, dtype: DTypeLike) -> di
         choices["attention"] = attend.choose_backend(backend, config.head_size, dtype)
     elif backend == "cudnn":
         raise UnsupportedError("only attention has a cudnn backend, and this model has none; use backend auto")
+    if memories.pointer:
+        choices["pointer"] = pointer.choose_backend(size=SIZE, dtype=dtype, backend=without_cudnn(backend))
     return choices
 
 

@@ -1,4 +1,4 @@
-"""The language model and its one forward pass: an embedding, pre-norm blocks, a head and the memory's readout."""
+"""The language model and its one forward pass: an embedding, pre-norm blocks, a head and the memories."""
 
 import functools
 from typing import Any, NamedTuple
@@ -9,8 +9,10 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from hydra_jax import htm
-from hydra_jax.config import HtmConfig, ModelConfig, Precision, Remat, without_cudnn
+from hydra_jax.config import HtmConfig, MemoryConfig, ModelConfig, Precision, Remat, without_cudnn
+from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.data import TokenBatch
+from hydra_jax.htm import Mixture, TargetTerms
 from hydra_jax.htm.branch import Codes
 from hydra_jax.htm.switch import switch
 from hydra_jax.model import loss
@@ -18,13 +20,17 @@ from hydra_jax.model.attend import ModelBackend
 from hydra_jax.model.attention import Cache
 from hydra_jax.model.block import Block, rowwise_backend
 from hydra_jax.model.embedding import embed
+from hydra_jax.model.input_memories import HISTORY, Tables, VoteInput, best_vote, sites
 from hydra_jax.model.layers import RMSNorm
 from hydra_jax.model.loss import LossFn
+from hydra_jax.model.pointer import Candidates, Pointer, PointerCache, Pointing
 from hydra_jax.model.roles import Role, weight
 from pallas_kernels.mamba3 import ScanState
 from pallas_kernels.temporal_memory import Regions
 
 HEAD_STD = 0.02  # At 0.001, learning stalls with a vocabulary of 65,536.
+INPUT_MEMORIES = frozenset({"tables", "shortcuts", "previous", "vote_input"})
+"""The parts of a model that add to the backbone's residual stream."""
 
 type Weights = dict[str, Any]
 """A model's parameters as nested dicts of arrays, keyed by attribute name and layer number."""
@@ -38,22 +44,43 @@ class State(NamedTuple):
 
     layers: States
     regions: Regions | None
+    pointer: PointerCache | None
+    latest: Int[Array, "rows history"]
+    """The last few tokens."""
+    seen: Int[Array, " rows"]
+    """Tokens of the current document so far, up to a cap."""
+
+
+class Mixtures(NamedTuple):
+    """What is mixed into the head's distribution: first the pointer's share, then the HTM's share of the result."""
+
+    pointer: Pointing | Candidates | None = None
+    htm: Mixture | None = None
+
+    def at(self, targets: Int[Array, "rows length"]) -> list[TargetTerms]:
+        return [part.at(targets) for part in self if part is not None]
+
+    def log_probabilities(self, logits: Float[Array, "*tokens vocab"]) -> Float[Array, "*tokens vocab"]:
+        """The logits themselves, if nothing is mixed in."""
+        for part in filter(None, self):
+            logits = part.log_probabilities(logits)
+        return logits
 
 
 class Output(NamedTuple):
     """What the model makes of each input. `logits`, `token_losses` and `loss` take the first two."""
 
     features: Float[Array, "rows length width"]
-    mixture: htm.Mixture | None
+    mixture: Mixtures
     recalled: htm.Recall | None
     state: State | None
 
     @property
     def metrics(self) -> dict[str, Float[Array, "rows length"]]:
         """What training logs the means of, beside the loss."""
-        if self.mixture is None or self.recalled is None:
+        if self.mixture.htm is None or self.recalled is None:
             return {}
-        return {"gate": self.mixture.gate, "anomaly": self.recalled.anomaly}
+        return {"gate": self.mixture.htm.gate, "anomaly": self.recalled.anomaly}
 
 
 class LanguageModel(nnx.Module):
@@ -74,10 +101,12 @@ class LanguageModel(nnx.Module):
         dtype: Precision = "float32",
         backend: ModelBackend = "auto",
         remat: Remat = "none",
+        memories: MemoryConfig = HTM_ONLY,
         rngs: nnx.Rngs,
     ) -> None:
         self.config = config
         self.branch = branch
+        self.memories = memories
         self.dtype = dtype
         self.backend = without_cudnn(backend)
         self.htm = switch(branch, config.vocab_size, self.backend)
@@ -90,6 +119,13 @@ class LanguageModel(nnx.Module):
             self.head = weight(HEAD_STD * jax.random.normal(rngs.params(), shape, jnp.float32), Role.HEAD)
         if branch is not None:
             self.readout = htm.Readout(config.width)
+        width, entries = config.width, len(sites(config.layers))
+        self.tables = Tables(memories.table_rows, width, entries, 0.25 * std) if memories.tables else None
+        self.shortcuts = nnx.Param(jnp.full(entries, 0.1, jnp.float32)) if memories.shortcuts else None
+        self.previous = nnx.Param(jnp.full(width, 0.25, jnp.float32)) if memories.previous_token else None
+        self.vote_input = VoteInput(width, rngs=rngs) if memories.vote_input and branch is not None else None
+        window = memories.pointer_window
+        self.pointer = Pointer(width, window, backend=self.backend, rngs=rngs) if memories.pointer else None
 
     def forward(self, batch: TokenBatch, state: State | None = None, recalled: htm.Recall | None = None) -> Output:
         """The forward pass, for training, validation, scoring, tracing and generation.
@@ -99,15 +135,41 @@ class LanguageModel(nnx.Module):
             state: What to carry on from. With None, each row starts afresh, and the output has no state.
             recalled: The HTM's recall for this batch, if it was computed ahead.
         """
-        layers, regions = state or (None, None)
         if recalled is None:
-            recalled, regions = self.htm.recall(self.codes, batch.inputs, batch.starts, regions)
-        features, layers = self.features(jnp.maximum(batch.inputs, 0), batch.starts, layers)
-        return Output(features, self.mixture(features, recalled), recalled, state and State(layers, regions))
+            recalled, regions = self.htm.recall(self.codes, batch.inputs, batch.starts, state and state.regions)
+            state = state and state._replace(regions=regions)
+        return self._forward(batch, state, recalled)
+
+    def _forward(self, batch: TokenBatch, state: State | None, recalled: htm.Recall | None) -> Output:
+        tokens = jnp.maximum(batch.inputs, 0).astype(jnp.int32)
+        positions = _positions(tokens, batch.starts, state and state.seen)
+        history = jnp.hstack([jnp.zeros((len(tokens), HISTORY), jnp.int32) if state is None else state.latest, tokens])
+
+        x, embedded = self._embed(history, positions, recalled)
+        found = self.tables and self.tables.look_up(history, positions, self.dtype)
+        layers, entries = [], sites(self.config.layers)
+        for layer, block in enumerate(self.blocks):
+            if layer in entries and self.tables is not None:
+                x += self.tables.read(entries.index(layer), x, found)
+            if layer in entries and self.shortcuts is not None:
+                x += self.shortcuts[entries.index(layer)].astype(x.dtype) * embedded
+            x, after = block(x, batch.starts, state and state.layers[layer])
+            layers.append(after)
+        features = self.final_norm(x)
+
+        pointing, cache = (
+            self.pointer(features, tokens, positions, state and state.pointer) if self.pointer else (None, None)
+        )
+        state = state and State(
+            tuple(layers), state.regions, cache, history[:, -HISTORY:], jnp.minimum(positions[:, -1] + 1, 2**30)
+        )
+        return Output(features, Mixtures(pointing, self.mixture(features, recalled)), recalled, state)
 
     def initial_state(self, rows: int) -> State:
         """The state before any token."""
-        return State(self.initial_states(rows), self.initial_regions(rows))
+        cache = self.pointer and self.pointer.initial_state(rows, self.dtype)
+        latest, seen = jnp.zeros((rows, HISTORY), jnp.int32), jnp.zeros(rows, jnp.int32)
+        return State(self.initial_states(rows), self.initial_regions(rows), cache, latest, seen)
 
     def __call__(
         self, tokens: Int[Array, "rows length"], starts: Bool[Array, "rows length"] | None = None
@@ -119,14 +181,16 @@ class LanguageModel(nnx.Module):
     def features(
         self, tokens: Int[Array, "rows length"], starts: Bool[Array, "rows length"] | None, states: States | None = None
     ) -> tuple[Float[Array, "rows length width"], States]:
-        """What the head reads. Given states, it carries on from them and returns the next ones; else none."""
-        x = embed(self.embedding[...], tokens, self.dtype)
-        following = []
-        for layer, block in enumerate(self.blocks):
-            x, state = block(x, starts, None if states is None else states[layer])
-            if state is not None:
-                following.append(state)
-        return self.final_norm(x), tuple(following)
+        """What the head reads. Given states, it carries on from them and returns the next ones; else none.
+
+        The layers' states are not enough for a model with input memories, which must carry a `State` through `forward`.
+        """
+        if states is not None and any(getattr(self, name) is not None for name in INPUT_MEMORIES):
+            raise ValueError("this model has input memories, so carry its state with initial_state and forward")
+        zeros = jnp.zeros((len(tokens), HISTORY), jnp.int32)
+        state = None if states is None else State(states, None, None, zeros, zeros[:, 0])
+        output = self._forward(prompt(tokens, starts), state, self.vote_input and self.recall(tokens, starts))
+        return output.features, () if output.state is None else output.state.layers
 
     def step(
         self, tokens: Int[Array, " rows"], starts: Bool[Array, " rows"], states: States
@@ -158,7 +222,7 @@ class LanguageModel(nnx.Module):
         return None if recalled is None else self.readout(features, recalled)
 
     def logits(
-        self, features: Float[Array, "*tokens width"], mixture: htm.Mixture | None
+        self, features: Float[Array, "*tokens width"], mixture: Mixtures | Mixture | None
     ) -> Float[Array, "*tokens vocab"]:
         """The float32 logits, whose softmax is the model's whole distribution."""
         backbone = loss.logits(self._head(), features).astype(jnp.float32)
@@ -167,7 +231,7 @@ class LanguageModel(nnx.Module):
     def token_losses(
         self,
         features: Float[Array, "*tokens width"],
-        mixture: htm.Mixture | None,
+        mixture: Mixtures | Mixture | None,
         targets: Int[Array, "*tokens"],
         *,
         chunk: int,
@@ -179,7 +243,7 @@ class LanguageModel(nnx.Module):
     def loss(
         self,
         features: Float[Array, "*tokens width"],
-        mixture: htm.Mixture | None,
+        mixture: Mixtures | Mixture | None,
         targets: Int[Array, "*tokens"],
         shares: Float[Array, "*tokens"],
         *,
@@ -189,6 +253,20 @@ class LanguageModel(nnx.Module):
         flat = _flatten(features, mixture, targets)
         return loss.total_loss(self._loss_fn(), self._head(), *flat, shares.reshape(-1), chunk=chunk)
 
+    def _embed(
+        self, history: Int[Array, "rows history+length"], positions: Int[Array, "rows length"], recalled: Any
+    ) -> tuple[Float[Array, "rows length width"], Float[Array, "rows length width"]]:
+        """The first layer's input, and the tokens' own embeddings. One lookup serves all, so there is one gradient."""
+        length, lead = positions.shape[1], int(self.previous is not None)
+        votes = [best_vote(recalled)] if self.vote_input else []
+        found = embed(self.embedding[...], jnp.hstack([history[:, HISTORY - lead :], *votes]), self.dtype)
+        x = embedded = found[:, lead : lead + length]
+        if self.previous is not None:
+            x += jnp.where(positions[..., None] > 0, found[:, :length] * self.previous[None, None].astype(x.dtype), 0)
+        if self.vote_input is not None:
+            x += self.vote_input(found[:, -length:], recalled)
+        return x, embedded
+
     def _loss_fn(self) -> LossFn:
         return functools.partial(loss.mixed_cross_entropy, backend=rowwise_backend(self.backend))
 
@@ -197,10 +275,17 @@ class LanguageModel(nnx.Module):
         return head.astype(self.dtype)
 
 
-def _flatten(features: Array, mixture: htm.Mixture | None, targets: Array) -> tuple[Any, Array]:
+def _flatten(features: Array, mixture: Mixtures | Mixture | None, targets: Array) -> tuple[Any, Array]:
     """The inputs and labels of `loss.mixed_cross_entropy`."""
-    memory = None if mixture is None else jax.tree.map(jnp.ravel, mixture.at(targets))
-    return (features.reshape(targets.size, -1), memory), targets.reshape(-1)
+    terms = (mixture if isinstance(mixture, Mixtures) else Mixtures(htm=mixture)).at(targets)
+    return (features.reshape(targets.size, -1), jax.tree.map(jnp.ravel, terms)), targets.reshape(-1)
+
+
+def _positions(tokens: Array, starts: Array | None, seen: Int[Array, " rows"] | None) -> Int[Array, "rows length"]:
+    """How many tokens of its document come before each one. With no `seen`, a row begins a document."""
+    index = jax.lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
+    began = jnp.where(False if starts is None else starts, index, 0 if seen is None else -seen[:, None])
+    return index - jax.lax.cummax(began, axis=1)
 
 
 def prompt(inputs: Int[Array, "rows length"], starts: Bool[Array, "rows length"] | None) -> TokenBatch:

@@ -37,14 +37,16 @@ def cross_entropy(
 
 def mixed_cross_entropy(
     head: Float[Array, "vocab width"],
-    inputs: tuple[Float[Array, "tokens width"], TargetTerms | None],
+    inputs: tuple[Float[Array, "tokens width"], list[TargetTerms]],
     targets: Int[Array, " tokens"],
     backend: Backend = "auto",
 ) -> Float[Array, " tokens"]:
-    """`cross_entropy` once the memory's votes, if there are any, are mixed in."""
-    features, memory = inputs
+    """`cross_entropy` once the memories' votes, if there are any, are mixed in."""
+    features, memories = inputs
     losses = cross_entropy(head, features, targets, backend)
-    return losses if memory is None else memory.losses(losses)
+    for memory in memories:
+        losses = memory.losses(losses)
+    return losses
 
 
 @jax.named_scope("loss")

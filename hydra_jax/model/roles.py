@@ -17,6 +17,8 @@ class Role(enum.Enum):
     """A row for each token, which is looked up."""
     HEAD = enum.auto()
     """A row for each token, which gives its logit. A tied embedding is one."""
+    TABLE = enum.auto()
+    """Rows that are looked up, most of them rarely."""
     SCALAR = enum.auto()
     """Gains, biases and other small weights of any shape."""
 

@@ -5,14 +5,22 @@ import jax
 from hydra_jax.config import HtmConfig, ModelConfig
 from hydra_jax.model.abstract import Architecture, Shape, abstract_model
 from hydra_jax.model.block import scan_layout
+from hydra_jax.model.roles import Role
 
 
 def parameter_count(config: Architecture | ModelConfig, branch: HtmConfig | None = None) -> int:
-    """The model's parameters, leaving out the spare columns that align each in-projection."""
+    """The model's parameters, leaving out the tables, and the spare columns that align each in-projection."""
     architecture = Shape(config, branch) if isinstance(config, ModelConfig) else config
     model, layout = architecture.model, scan_layout(architecture.model)
     spare = model.mixers.count("M") * model.width * (layout.width - layout.columns["angle"].stop)
-    return int(sum(leaf.size for leaf in jax.tree.leaves(abstract_model(architecture).shapes)) - spare)
+    whole = sum(leaf.size for leaf in jax.tree.leaves(abstract_model(architecture).shapes))
+    return int(whole - spare) - table_parameters(architecture)
+
+
+def table_parameters(architecture: Architecture) -> int:
+    """The parameters of the n-gram tables, which cost memory but no arithmetic."""
+    _, shapes, roles = abstract_model(architecture)
+    return sum(jax.tree.leaves(jax.tree.map(lambda shape, role: shape.size * (role is Role.TABLE), shapes, roles)))
 
 
 def flops_per_token(config: ModelConfig, length: int | None = None) -> int:

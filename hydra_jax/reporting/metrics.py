@@ -52,6 +52,7 @@ class Summary:
     device: str
     backend: str
     parameters: int
+    table_parameters: int = 0
     steps: int
     skipped: int
     best_step: int | None

@@ -56,13 +56,14 @@ class Placement:
     def specs(self, state: Any, large: Any) -> Specs:
         """The rule, for weights or for optimizer state. A large weight is split along its first axis that divides.
 
-        `large` has a flag for each weight. An optimizer's array goes by the weight whose path ends its own.
+        `large` has a flag for each weight. An optimizer's array goes by the weight whose path ends its own,
+        unless it is a `whole_mean` of rows or columns.
         """
         flags = dict(jax.tree.leaves_with_path(large))
 
         def spec(path: tuple[Any, ...], array: Any) -> PartitionSpec:
             is_large = next((flags[path[start:]] for start in range(len(path)) if path[start:] in flags), False)
-            if self.mesh is not None and is_large:
+            if self.mesh is not None and is_large and 1 not in array.shape:
                 for axis, size in enumerate(array.shape):
                     if size % self.shape[1] == 0:
                         return PartitionSpec(*[None] * axis, FSDP)
@@ -174,6 +175,22 @@ def on_whole_matrices(
     results = function(lax.all_to_all(padded, FSDP, 0, 1 + axis, tiled=True))
     returned: Array = lax.all_to_all(results, FSDP, 1 + axis, 0, tiled=True)
     return returned[: len(parts)]
+
+
+def whole_mean(part: Float[Array, "m n"], axis: int, split: int | None) -> Float[Array, "#m #n"]:
+    """The means along one axis of a matrix that is split along `split`. Every device gets them all."""
+    means: Array = part.mean(axis, keepdims=True)
+    if split is not None:
+        means = lax.pmean(means, FSDP) if split == axis else lax.all_gather(means, FSDP, axis=split, tiled=True)
+    return means
+
+
+def own_part(whole: Float[Array, "#m #n"], split: int | None) -> Float[Array, "#m #n"]:
+    """What belongs to this device's part of the matrix, of an array like a `whole_mean`."""
+    if split is None or whole.shape[split] == 1:
+        return whole
+    size = whole.shape[split] // lax.axis_size(FSDP)
+    return lax.dynamic_slice_in_dim(whole, lax.axis_index(FSDP) * size, size, split)
 
 
 def whole_shape(part: tuple[int, ...], axis: int | None) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Imports and exports: from any folder that holds a model to any format."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -8,8 +9,11 @@ from hydra_jax.base.paths import expand
 from hydra_jax.config import ExportFormat, Precision
 from hydra_jax.config.checks import check_choice
 from hydra_jax.config.model import Decay
+from hydra_jax.model.language_model import INPUT_MEMORIES
 from hydra_jax.storage import export_folder, mamba_folder, model_folder, model_path, reading
 from hydra_jax.storage.reading import TokenizerSource
+
+log = logging.getLogger(__name__)
 
 
 def export(
@@ -29,6 +33,11 @@ def export(
     folder = _destination(checkpoint, out, overwrite)
     stored = reading.read(expand(checkpoint), tokenizer)
     if no_htm:
+        if INPUT_MEMORIES & stored.weights.keys():
+            log.warning(
+                "The backbone was trained with its memories as inputs, and scores much worse without them. "
+                "For a backbone that stands alone, train with --no-htm."
+            )
         stored = stored.without_branch()
     if format == "mamba":
         mamba_folder.write(stored, folder, dtype, overwrite=overwrite)

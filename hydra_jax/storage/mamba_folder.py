@@ -61,7 +61,7 @@ def read(source: str, decay: Decay | None, tokenizer: Tokenizer | None) -> Store
 def write(stored: StoredModel, path: Path, matrices: str, *, overwrite: bool = False) -> None:
     """Writes the weights twice: the official loader reads only the pickle, and most others only safetensors."""
     config = mamba_config.from_model(stored.model)
-    if stored.branch is not None:
+    if stored.has_memory:
         raise HydraError(
             "The mamba layout has no place for this model's HTM, and the backbone alone predicts less well. "
             "Pass --no-htm to leave it out, or export as safetensors or nf12."

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hydra_jax.base.errors import HydraError, check_format
-from hydra_jax.config import HtmConfig, ModelConfig
+from hydra_jax.config import HtmConfig, MemoryConfig, ModelConfig
+from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.data import Tokenizer
 from hydra_jax.model import Role, Weights
 from hydra_jax.model.abstract import Shape, abstract_model
@@ -20,7 +21,7 @@ from hydra_jax.storage.tensors import BFLOAT16, Tensors
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 SETTINGS = "model.json"
 WEIGHTS = "model.safetensors"
 TOKENIZER = "hydra_tokenizer.json"
@@ -47,13 +48,17 @@ class StoredModel:
     """Tokens per row in training."""
     step: int | None = None
     """The step of the run's checkpoint that it was read from, if it was."""
+    memories: MemoryConfig = HTM_ONLY
+
+    @property
+    def has_memory(self) -> bool:
+        return set(self.weights) != set(abstract_model(Shape(self.model)).shapes)
 
     def without_branch(self) -> Self:
         """The backbone alone."""
-        backbone = dataclasses.replace(self, branch=None, codes=None)
-        return dataclasses.replace(
-            backbone, weights={name: self.weights[name] for name in abstract_model(backbone).shapes}
-        )
+        backbone = dataclasses.replace(self, branch=None, codes=None, memories=HTM_ONLY)
+        weights = {name: self.weights[name] for name in abstract_model(backbone).shapes}
+        return dataclasses.replace(backbone, weights=weights)
 
     def with_tokenizer(self, tokenizer: Tokenizer) -> Self:
         """Attaches a tokenizer to a model that has none."""
@@ -85,6 +90,7 @@ def write(stored: StoredModel, path: Path, matrices: Storage, *, overwrite: bool
         "matrices": matrices,
         "length": stored.length,
         "model": dataclasses.asdict(stored.model),
+        "memory": dataclasses.asdict(stored.memories),
         "htm": None if stored.branch is None else dataclasses.asdict(stored.branch),
     }
     with export_folder.writing(path, overwrite) as folder:
@@ -104,10 +110,11 @@ def read(path: Path) -> StoredModel:
         settings = json.loads((path / SETTINGS).read_bytes())
         model, length = ModelConfig(**settings["model"]), settings["length"]
         branch = None if settings["htm"] is None else HtmConfig.from_dict(settings["htm"])
+        memories = MemoryConfig(**settings["memory"]) if settings["format"] > 1 else HTM_ONLY
     except (ValueError, KeyError, TypeError) as error:
         raise HydraError(f"This release cannot read {path / SETTINGS} ({error}). Upgrade hydra-jax.") from error
 
-    _, tree, roles = abstract_model(Shape(model, branch))
+    _, tree, roles = abstract_model(Shape(model, branch, memories))
     shapes = {_name(keys): weight.shape for keys, weight in jax.tree.leaves_with_path(tree)}
     named = tensors.load(path / WEIGHTS)
     try:
@@ -120,7 +127,7 @@ def read(path: Path) -> StoredModel:
     tensors.check_shapes(named, shapes, path)
     weights = jax.tree.map_with_path(lambda keys, _: np.asarray(named.pop(_name(keys)), np.float32, order="C"), tree)
     tokenizer = Tokenizer.load(path / TOKENIZER) if has_tokenizer else None
-    return StoredModel(model, branch, weights, named.get(CODES), tokenizer, length)
+    return StoredModel(model, branch, weights, named.get(CODES), tokenizer, length, memories=memories)
 
 
 def to_tensors(name: str, weight: NDArray[np.float32], role: Role, matrices: Storage) -> Tensors:

@@ -40,4 +40,5 @@ def _read_run(path: Path) -> StoredModel:
             return _read_run(path)  # A live run has deleted it, on a file system that shares no locks.
     if folder == path and (reached := last_line(folder / run_folder.METRICS).get("step", 0)) > step:
         log.warning("Loaded the checkpoint of step %d. The run in %s has logged step %d.", step, folder, reached)
-    return StoredModel(config.model, config.branch, weights, jax.device_get(codes), tokenizer, config.length, step)
+    codes = jax.device_get(codes)
+    return StoredModel(config.model, config.branch, weights, codes, tokenizer, config.length, step, config.memories)

@@ -15,9 +15,10 @@ from hydra_jax.base import atomic
 from hydra_jax.base.errors import HydraError, check_format
 from hydra_jax.config import Config, differences, from_dict, preset
 from hydra_jax.config.checks import flag
+from hydra_jax.config.earlier import DEFAULTS
 from hydra_jax.storage.export_folder import local_folder
 
-FORMAT = 2
+FORMAT = 3
 RECORD = "config.json"
 TOKENIZER = "tokenizer.json"
 RETINA = "retina.npz"
@@ -46,6 +47,8 @@ class Record:
     """The corpus's identity."""
     retina: str | None
     """A digest of the fingerprints that the pooler learns from."""
+    defaults: int = DEFAULTS
+    """The version of the defaults under which the run began."""
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}
@@ -56,7 +59,8 @@ class Record:
             raise HydraError(f"{origin} is not the record of a run: HYDRA did not write it. Check the path.")
         check_format(origin, stored["format"], FORMAT)
         try:
-            return cls(from_dict(stored["config"]), stored["steps"], stored["data"], stored["retina"])
+            config = from_dict(stored["config"])
+            return cls(config, stored["steps"], stored["data"], stored["retina"], stored.get("defaults", 1))
         except (KeyError, TypeError, HydraError) as error:
             raise HydraError(
                 f"{origin} is not the record of a run of this release ({error}). Check the path, or upgrade hydra-jax."
@@ -136,7 +140,7 @@ def check_resumable(old: Config, new: Config, folder: Path) -> None:
 def inherit(source: Config, config: Config, folder: Path) -> Config:
     """`config` with the model and the memory of `source`, the run in `folder`. It must not have asked for others."""
     memory = dataclasses.replace(source.htm, regions=config.htm.regions)
-    inherited = dataclasses.replace(config, model=source.model, htm=memory, no_htm=source.no_htm)
+    inherited = dataclasses.replace(config, model=source.model, memory=source.memory, htm=memory, no_htm=source.no_htm)
     chosen = differences(preset(config.preset), config)
     if clashes := {name: values for name, values in differences(inherited, config).items() if name in chosen}:
         changes = "; ".join(f"{flag(name)} is {there} there, not {here}" for name, (there, here) in clashes.items())

@@ -11,6 +11,7 @@ from hydra_jax.config import Config
 from hydra_jax.config.checks import check
 from hydra_jax.config.limits import MAX_STEPS
 from hydra_jax.htm.switch import htm_of
+from hydra_jax.model.abstract import Shape
 from hydra_jax.model.size import parameter_count
 from hydra_jax.runtime import compilation
 from hydra_jax.runtime.devices import in_thread
@@ -41,7 +42,7 @@ def counted_steps(config: Config) -> int:
         return config.steps
     if config.tokens is not None:
         return -(-config.tokens // config.tokens_per_step)
-    parameters = parameter_count(config)
+    parameters = parameter_count(Shape(config.model))
     most = MAX_STEPS * config.tokens_per_step / parameters
     expected = f"at most {most:.3g} for this model and batch, which is {MAX_STEPS:,} steps"
     check(config, "", "tokens_per_parameter", config.tokens_per_parameter <= most, expected)

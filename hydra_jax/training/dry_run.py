@@ -14,7 +14,8 @@ from hydra_jax.config import Config
 from hydra_jax.config.mesh import CARDS, Card, Request, card_of, mesh_shape
 from hydra_jax.htm.switch import htm_of
 from hydra_jax.model.abstract import abstract_model, assemble
-from hydra_jax.model.size import parameter_count
+from hydra_jax.model.roles import Role
+from hydra_jax.model.size import parameter_count, table_parameters
 from hydra_jax.runtime.sharding import DATA, FSDP, ONE_DEVICE, Placement, split_axis
 from hydra_jax.training import budget, start
 from hydra_jax.training.step import input_shapes, state_shapes, trace_step, weighted_loss
@@ -34,6 +35,7 @@ class Plan:
     mesh: str
     backends: dict[str, str]
     parameters: int
+    table_parameters: int = 0
     steps: int | None
     """None for a budget in seconds, which has to be timed."""
     tokens_per_step: int
@@ -66,6 +68,7 @@ def plan(config: Config) -> Plan:
         mesh=f"{request.devices} x {request.kind}, as data {shape[0]} x fsdp {shape[1]}",
         backends=dict(chosen),
         parameters=parameter_count(config),
+        table_parameters=table_parameters(config),
         steps=budget.counted_steps(config) if config.seconds is None else None,
         tokens_per_step=config.tokens_per_step,
         passes=f"{passes} per step, of {rows} x {config.length} tokens on each device",
@@ -98,10 +101,11 @@ def _memory(config: Config, placement: Placement, rows: int, passes: int) -> dic
     # The backward pass keeps some of the float32 weights themselves, which are counted already.
     is_weight = {(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(whole)}
     saved = jax.tree.leaves(jax.eval_shape(kept, whole, *input_shapes(config, rows)))
-    # On a mesh, a hidden matrix among them stands for its gathered copy. The embedding is kept only for its shape.
+    # On a mesh, a hidden matrix among them stands for its gathered copy. What is looked up is kept only for its shape.
+    looked_up = {x.shape for x, role in zip(*map(jax.tree.leaves, model[1:]), strict=True) if role is not Role.MATRIX}
     split = {leaf.shape for leaf in jax.tree.leaves(state.weights) if _part(leaf) != leaf.shape}
     copies = [leaf for leaf in saved if (leaf.shape, leaf.dtype) in is_weight and leaf.shape in split]
-    gathered = item * sum(leaf.size for leaf in copies if leaf.shape != whole["embedding"].shape)
+    gathered = item * sum(leaf.size for leaf in copies if leaf.shape not in looked_up)
     head = Shape(min(config.loss_chunk, rows * config.length), config.model.vocab_size, config.model.width)
     stores_logits = config.backend == "xla" or head.obstacle(config.dtype) is not None  # Beside their exponentials.
     memory = {

@@ -10,7 +10,7 @@ from hydra_jax.htm.branch import Codes
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model import Weights
 from hydra_jax.model.abstract import abstract_model, assemble
-from hydra_jax.model.size import parameter_count
+from hydra_jax.model.size import parameter_count, table_parameters
 from hydra_jax.reporting.metrics import Summary, figures
 from hydra_jax.reporting.monitor import diverged, validation_line
 from hydra_jax.reporting.plot import Curves, loss_plot
@@ -52,6 +52,7 @@ def _write_summary(run: Run, weights: Weights, codes: Codes | None) -> dict[str,
         device=default_device().device_kind,
         backend=next(iter(backends(config).values())).name,
         parameters=parameter_count(config),
+        table_parameters=table_parameters(config),
         steps=steps,
         skipped=checkpoint_folder.read_status(folder, steps).skipped,
         best_step=checkpoint_folder.best_step(folder),

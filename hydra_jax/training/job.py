@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hydra_jax.config import Config
-from hydra_jax.model.size import parameter_count
+from hydra_jax.model.size import parameter_count, table_parameters
 from hydra_jax.reporting import trackers
 from hydra_jax.reporting.display import Display
 from hydra_jax.runtime import compilation, devices
@@ -52,7 +52,8 @@ def open_job(config: Config, began: float | None = None, on_metrics: Listener | 
             stack.enter_context(compilation.without_cache())
         run = start.open_run(config, folder, placement, hosts, display, stack)
         parameters, steps = parameter_count(run.config), run.record.steps
-        display.note(f"{parameters:,} parameters; {steps:,} steps of {config.batch} x {config.length} tokens")
+        tables = f", and {count:,} in tables" if (count := table_parameters(run.config)) else ""
+        display.note(f"{parameters:,} parameters{tables}; {steps:,} steps of {config.batch} x {config.length} tokens")
         metrics = MetricsFile(folder / run_folder.METRICS if hosts.is_first else None, run.done)
         if hosts.is_first and on_metrics is not None:
             metrics.listeners.append(on_metrics)

@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,21 +14,33 @@ from jaxtyping import Array, Bool, Float
 
 from hydra_jax.config import Config, OptimizerConfig
 from hydra_jax.model import Role, Weights
-from hydra_jax.runtime.sharding import Specs, on_whole_matrices, split_axis, whole_shape
+from hydra_jax.runtime.sharding import Specs, on_whole_matrices, own_part, split_axis, whole_mean, whole_shape
 
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic, which takes singular values to about 0.7-1.2.
-NEWTON_SCHULZ_STEPS = 5
+type Quintics = tuple[tuple[float, float, float], ...]
+
+NEWTON_SCHULZ = ((3.4445, -4.7750, 2.0315),) * 5  # Keller Jordan's, which takes singular values to about 0.7-1.2.
+# Polar Express (Amsel et al., 2025) has a quintic for each iteration, and lifts smaller singular values.
+POLAR_EXPRESS = (
+    (8.156554524902461 / 1.02, -22.48329292557795 / 1.02**3, 15.878769915207462 / 1.02**5),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+OUTPUT_DECAY, TABLE_DECAY = 0.95, 0.99
+TABLE_RATE_FACTOR = 2.0
 ADAMW_UPDATE_RMS = 0.2
 ADAM_EPSILON = 1e-10  # Gradients of a mean over 262,144 tokens are small enough for 1e-8 to damp them.
 GROUPS = {Role.MATRIX: "hidden", Role.HEAD: "head", Role.EMBEDDING: "embedding", Role.SCALAR: "other"}
+GROUPS |= {Role.TABLE: "table"}
 """Each role's update rule, by the name under which checkpoints hold its state."""
 
 
 def schedule(config: OptimizerConfig, step: int, steps: int) -> float:
-    """The learning rate of `step`, counted from 1, as a share of the peak: warm-up, hold, and decay to zero."""
+    """The learning rate of `step`, counted from 1, as a share of the peak: warm-up, hold, and decay."""
     rising = step / max(config.warmup * steps, 1)
     falling = (steps + 1 - step) / max(config.decay * steps, 1)
-    return min(rising, 1.0, falling)
+    return min(rising, 1.0, config.final_rate + (1 - config.final_rate) * falling)
 
 
 def apply_gradients(
@@ -63,31 +76,43 @@ def make_optimizer(
         return optax.chain(direction, optax.add_decayed_weights(decay), optax.scale(-rate))
 
     adam = optax.scale_by_adam(beta1, beta2, ADAM_EPSILON)
-    muon = optax.chain(optax.trace(momentum, nesterov=True), _scale_by_orthogonalizing(config.dtype, specs))
+    axes = {path: split_axis(spec) for path, spec in jax.tree.leaves_with_path(specs)}
+    nesterov = optax.trace(momentum, nesterov=True)
+    hidden = {
+        "adamw": adam,
+        "muon": optax.chain(nesterov, _scale_by_orthogonalizing(NEWTON_SCHULZ, config.dtype, axes)),
+        "normuon": optax.chain(
+            nesterov, _scale_by_orthogonalizing(POLAR_EXPRESS, config.dtype, axes), _even_outputs(decays, axes)
+        ),
+    }
     rules = {
-        "hidden": descend(muon if options.name == "muon" else adam, options.learning_rate, options.weight_decay),
+        "hidden": descend(hidden[options.name], options.learning_rate, options.weight_decay),
         "head": descend(adam, options.learning_rate, options.weight_decay),
         "embedding": descend(adam, options.embedding_learning_rate, 0.0),
-        "other": descend(adam, options.learning_rate, 0.0),
+        "other": descend(adam, options.learning_rate * options.scalar_rate_factor, 0.0),
     }
+    if Role.TABLE in jax.tree.leaves(roles):  # A model without tables stores no such group.
+        rules["table"] = descend(_scale_by_row(decays, axes), TABLE_RATE_FACTOR * options.embedding_learning_rate, 0.0)
     return optax.partition(rules, jax.tree.map(GROUPS.__getitem__, roles))
 
 
-def orthogonalize(matrices: Float[Array, "count m n"], dtype: DTypeLike) -> Float[Array, "count m n"]:
+def orthogonalize(
+    matrices: Float[Array, "count m n"], dtype: DTypeLike, quintics: Quintics = NEWTON_SCHULZ
+) -> Float[Array, "count m n"]:
     """Moves each matrix's singular values close to one, by Newton-Schulz iterations in `dtype`."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalize(matrices.mT, dtype).mT
-    a, b, c = NEWTON_SCHULZ
+        return orthogonalize(matrices.mT, dtype, quintics).mT
     x: Array = (matrices / (jnp.linalg.norm(matrices, axis=(1, 2), keepdims=True) + 1e-12)).astype(dtype)
-    for _ in range(NEWTON_SCHULZ_STEPS):
+    for a, b, c in quintics:
         gram = x @ x.mT
         x = a * x + (b * gram + c * (gram @ gram)) @ x
     return x
 
 
-def _scale_by_orthogonalizing(dtype: DTypeLike, specs: Specs) -> optax.GradientTransformation:
+def _scale_by_orthogonalizing(
+    quintics: Quintics, dtype: DTypeLike, axes: dict[Any, int | None]
+) -> optax.GradientTransformation:
     """Muon's direction, at the size of an AdamW update. Matrices of one shape share their matmuls."""
-    axes = {path: split_axis(spec) for path, spec in jax.tree.leaves_with_path(specs)}
 
     @jax.named_scope("muon")
     def update(updates: Any, _: Any) -> Any:
@@ -97,10 +122,56 @@ def _scale_by_orthogonalizing(dtype: DTypeLike, specs: Specs) -> optax.GradientT
             by_shape[matrix.shape, axes.get(path)].append(index)
         for (shape, axis), indices in by_shape.items():
             stack = jnp.stack([matrices[index] for index in indices])
-            directions = on_whole_matrices(functools.partial(orthogonalize, dtype=dtype), stack, axis)
+            directions = on_whole_matrices(
+                functools.partial(orthogonalize, dtype=dtype, quintics=quintics), stack, axis
+            )
             size = ADAMW_UPDATE_RMS * math.sqrt(max(whole_shape(shape, axis)))
             for index, direction in zip(indices, directions, strict=True):
                 matrices[index] = direction.astype(jnp.float32) * size
         return jax.tree.unflatten(structure, matrices)
 
     return optax.stateless(update)
+
+
+def _even_outputs(decays: Bool[Array, ""] | bool, axes: dict[Any, int | None]) -> optax.GradientTransformation:
+    """NorMuon (Li et al., 2025): divides each output's update by its running size, and keeps the matrix's norm."""
+    decay = jnp.where(decays, OUTPUT_DECAY, 1)
+
+    def rule(squares: Array, running: Array) -> tuple[Array, Array]:
+        running = decay * running + (1 - decay) * squares
+        scales = 1 / (jnp.sqrt(running) + 1e-10)
+        return scales * jnp.sqrt(squares.sum() / (jnp.sum(squares * scales * scales) + 1e-30)), running
+
+    return _scale_by_mean_squares(0, rule, axes)
+
+
+def _scale_by_row(decays: Bool[Array, ""] | bool, axes: dict[Any, int | None]) -> optax.GradientTransformation:
+    """Adagrad for whole rows, slowly forgetting. It has no momentum, so its state is one number for each row."""
+    decay = jnp.where(decays, TABLE_DECAY, 1)
+
+    def rule(squares: Array, running: Array) -> tuple[Array, Array]:
+        running = decay * running + squares
+        return 1 / (jnp.sqrt(running) + 1e-12), running
+
+    return _scale_by_mean_squares(1, rule, axes)
+
+
+def _scale_by_mean_squares(
+    axis: int, rule: Callable[[Array, Array], tuple[Array, Array]], axes: dict[Any, int | None]
+) -> optax.GradientTransformation:
+    """`rule` turns the update's mean squares along `axis`, and a running state like them, into scales and the next."""
+
+    def init(weights: Any) -> Any:
+        return jax.tree.map(lambda weight: jnp.zeros_like(weight.sum(axis, keepdims=True)), weights)
+
+    def update(updates: Any, state: Any, _: Any = None) -> tuple[Any, Any]:
+        def one(path: Any, update: Array, running: Array) -> tuple[Array, Array]:
+            scales, running = rule(whole_mean(update * update, axis, axes.get(path)), running)
+            return update * own_part(scales, axes.get(path)), running
+
+        pairs = jax.tree.map_with_path(one, updates, state)
+        return jax.tree.map(lambda _, pair: pair[0], updates, pairs), jax.tree.map(
+            lambda _, pair: pair[1], updates, pairs
+        )
+
+    return optax.GradientTransformation(init, update)

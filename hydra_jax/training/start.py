@@ -11,6 +11,7 @@ from hydra_jax.base.errors import HydraError
 from hydra_jax.base.paths import expand
 from hydra_jax.config import Config, differences, from_dict
 from hydra_jax.config.checks import flag
+from hydra_jax.config.earlier import DEFAULTS, with_first_defaults
 from hydra_jax.data import Corpus, Tokenizer, make_tokenizer, open_corpus
 from hydra_jax.htm.switch import htm_of
 from hydra_jax.model.abstract import abstract_model
@@ -72,12 +73,12 @@ def starting_state(run: Run, placement: Placement) -> tuple[TrainState, htm.HtmS
     if run.done:
         state = TrainState(**checkpoints.load(run.folder, run.done, state_shapes(config, placement)._asdict()))
         return state, checkpoints.load_memory(run.folder, run.done, config, placement)
-    state = initial_state(config, placement)
+    state = initial_state(config, placement, silent_memories=run.source is not None)
     if run.source is not None and not model_folder.is_model_folder(run.source):
         source = run.source.parents[1], int(run.source.name)
         weights, _ = checkpoints.load_model(*source, config, placement)
         return state._replace(weights=weights), checkpoints.load_memory(*source, config, placement)
-    if run.source is not None:  # Its readout is kept if both it and the run have one.
+    if run.source is not None:  # An import has no memories, and keeps the new ones.
         given = {name: part for name, part in model_folder.read(run.source).weights.items() if name in state.weights}
         specs = placement.specs(given, abstract_model(config).large)
         state = state._replace(weights=state.weights | placement.put(given, specs))
@@ -91,7 +92,9 @@ def new_memory(run: Run, placement: Placement) -> htm.HtmState | None:
 
 def backends(config: Config) -> dict[str, Choice]:
     """What each op of the step runs on, and why. It raises if a named backend cannot run."""
-    return model.backends(config.model, config.backend, config.dtype) | htm_of(config).backends(training=True)
+    return model.backends(config.model, config.backend, config.dtype, config.memories) | htm_of(config).backends(
+        training=True
+    )
 
 
 def _announce_backends(config: Config, display: Display) -> None:
@@ -106,6 +109,8 @@ def _begin(config: Config, folder: Path, display: Display, holds: ExitStack) -> 
         if model_folder.is_model_folder(source):
             given = model_folder.read(source)
             shape = dataclasses.replace(config, model=given.model, htm=given.branch or config.htm)
+            if given.has_memory:
+                shape = dataclasses.replace(shape, memory=dataclasses.replace(given.memories, htm=bool(given.branch)))
             config = run_folder.inherit(shape, config, source)
             if given.tokenizer is None and config.tokenizer is None:
                 raise HydraError(f"{source} has no tokenizer. Name the one that it was trained with in --tokenizer.")
@@ -146,6 +151,10 @@ def _resume(config: Config, folder: Path, done: int, display: Display) -> Run:
     stored = run_folder.read_record(folder)
     tokenizer = checkpoints.load_tokenizer(folder, done)
     config = _with_vocabulary(config, stored.config.model.vocab_size)  # An import's may be padded past its tokenizer's.
+    if stored.defaults < DEFAULTS:
+        asked, config = config, with_first_defaults(config, stored.config)
+        if kept := ", ".join(f"{flag(name)} {value}" for name, (_, value) in differences(asked, config).items()):
+            display.note(f"the run keeps the defaults that it began with: {kept}")
     if config.init_from is not None and stored.config.init_from is not None:
         config = run_folder.inherit(stored.config, config, folder)
     run_folder.check_resumable(stored.config, config, folder)
@@ -157,7 +166,7 @@ def _resume(config: Config, folder: Path, done: int, display: Display) -> Run:
         if rebuilt is not None and rebuilt.digest == stored.retina:  # Another device may round its way to another.
             rebuilt.save(path)
     steps = 0 if run_folder.BUDGET.intersection(differences(stored.config, config)) else stored.steps
-    record = Record(config, steps, corpus.identity, stored.retina)
+    record = Record(config, steps, corpus.identity, stored.retina, stored.defaults)
     return Run(folder, record, corpus, tokenizer, _stored_retina(folder, stored, tokenizer), done, None)
 
 

@@ -14,7 +14,7 @@ from hydra_jax.config import Config
 from hydra_jax.data import TokenBatch
 from hydra_jax.htm import Recall
 from hydra_jax.htm.switch import htm_of
-from hydra_jax.model import LanguageModel, Weights
+from hydra_jax.model import LanguageModel, Weights, initialization
 from hydra_jax.model.abstract import AbstractModel, abstract_model, assemble, new_model, weights_of
 from hydra_jax.model.roles import roles_of
 from hydra_jax.runtime import sharding
@@ -32,12 +32,16 @@ class TrainState(NamedTuple):
     optimizer: optax.OptState
 
 
-def initial_state(config: Config, placement: Placement = ONE_DEVICE) -> TrainState:
+def initial_state(config: Config, placement: Placement = ONE_DEVICE, *, silent_memories: bool = False) -> TrainState:
     """Random weights and a fresh optimizer, made in place by one program. They do not depend on the mesh."""
 
     @functools.partial(jax.jit, out_shardings=jax.tree.map(lambda x: x.sharding, state_shapes(config, placement)))
     def initialize(seed: Array) -> TrainState:
         model = new_model(config, nnx.Rngs(jax.random.key(seed)))
+        if config.init == "tuned":
+            initialization.tune(model)
+        if silent_memories:
+            initialization.silence_memories(model)
         return TrainState(weights_of(model), make_optimizer(config, roles_of(model)).init(weights_of(model)))
 
     state: TrainState = initialize(config.seed)
