@@ -22,8 +22,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-import hydra_jax
-from benchmarks import official
+from benchmarks import model_flags, official
 
 DEVICE = "cuda"
 WARM_UP, STEPS, ROUNDS = 3, 20, 3
@@ -35,7 +34,7 @@ compiled = torch.compile(dynamic=False, fullgraph=True)
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", type=Path, metavar="DIR", help="the unpacked source distribution of mamba-ssm")
-    parser.add_argument("--preset", default="base")
+    model_flags.add(parser)
     parser.add_argument("--batch", type=int, default=16, help="rows per step")
     parser.add_argument("--autotune", action="store_true", help="tune the official kernels here, which takes minutes")
     return parser.parse_args()
@@ -130,7 +129,7 @@ def main():
     arguments = parse_arguments()
     if not torch.cuda.is_available():
         sys.exit("the official step needs an NVIDIA GPU, and torch finds none")
-    config = hydra_jax.preset(arguments.preset)
+    config = model_flags.config(arguments)
     torch.manual_seed(0)
     scan = official.load(arguments.source, autotune=arguments.autotune)
     with torch.device(DEVICE):

@@ -1,9 +1,9 @@
-"""Times a training step without the HTM branch and with it: by default `base`, with 16 x 2048 tokens and AdamW.
+"""Times a training step without the memories and with them: by default `base`, with 16 x 2048 tokens and AdamW.
 
 python benchmarks/train_step.py --backend pallas --kernels 30
 python benchmarks/train_step.py --official mamba_ssm-2.3.2.post1
 
-A round is one period of the spatial pooler, so the branch's time includes its look-ahead and its learning. The tokens
+A round is one period of the spatial pooler, so the HTM's time includes its look-ahead and its learning. The tokens
 follow Zipf's law. Each result is printed as soon as it is known. official_step.py says what the official step covers.
 """
 
@@ -22,6 +22,7 @@ import jax
 import numpy as np
 
 import hydra_jax
+from benchmarks import model_flags
 from benchmarks.timing import print_kernels
 from hydra_jax.htm.switch import htm_of
 from hydra_jax.model.size import flops_per_token, parameter_count
@@ -36,14 +37,14 @@ RATE = np.float32(0.01)
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--official", type=Path, metavar="DIR", help="the unpacked source distribution of mamba-ssm")
-    parser.add_argument("--preset", default="base")
+    model_flags.add(parser)
     parser.add_argument("--backend", default="auto")
-    parser.add_argument("--optimizer", default="adamw", choices=["adamw", "muon"])
+    parser.add_argument("--optimizer", default="adamw", choices=["adamw", "muon", "normuon"])
     parser.add_argument("--batch", type=int, help="rows per step (default: one micro-batch)")
     parser.add_argument("--loss-chunk", type=int, help="tokens per chunk of the loss (default: the preset's)")
     parser.add_argument("--autotune", action="store_true", help="let XLA and the official code tune their kernels")
-    parser.add_argument("--no-htm", action="store_true", help="time only the step without the branch")
-    parser.add_argument("--rounds", type=int, default=2, help="timed periods, without the branch and with it")
+    parser.add_argument("--no-htm", action="store_true", help="time only the step without the memories")
+    parser.add_argument("--rounds", type=int, default=2, help="timed periods, without the memories and with them")
     parser.add_argument(
         "--kernels", type=int, nargs="?", const=10, metavar="N", help="also print the N costliest kernels"
     )
@@ -51,9 +52,11 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def make_config(arguments: argparse.Namespace) -> hydra_jax.Config:
-    config = hydra_jax.preset(arguments.preset, backend=arguments.backend, autotune=arguments.autotune)
+    config = model_flags.config(arguments)
     return dataclasses.replace(
         config,
+        backend=arguments.backend,
+        autotune=arguments.autotune,
         batch=arguments.batch or config.batch // config.passes,
         loss_chunk=arguments.loss_chunk or config.loss_chunk,
         optimizer=dataclasses.replace(config.optimizer, name=arguments.optimizer),
@@ -63,7 +66,7 @@ def make_config(arguments: argparse.Namespace) -> hydra_jax.Config:
 def measure_official(config, arguments):
     """Prints and returns the official step's figures, or None if it fails. Its process leaves the GPU empty again."""
     command = [sys.executable, Path(__file__).with_name("official_step.py"), arguments.official]
-    command += ["--preset", arguments.preset, "--batch", str(config.batch), *["--autotune"] * arguments.autotune]
+    command += [*model_flags.given(arguments), "--batch", str(config.batch), *["--autotune"] * arguments.autotune]
     process = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     print(process.stdout, end="", flush=True)
     return None if process.returncode else json.loads(process.stdout.splitlines()[-1])

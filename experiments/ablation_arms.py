@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import replace
 
 from hydra_jax import Config, HtmConfig, ModelConfig, preset
+from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.htm import RetinaConfig
 from hydra_jax.model.abstract import Shape
 from hydra_jax.model.size import parameter_count
@@ -32,6 +33,7 @@ GPU = Setup(
     config=preset(
         "tiny",
         model=ModelConfig(vocab_size=8192, width=256, layers=4, mlp_width=512),
+        memory=HTM_ONLY,
         htm=HtmConfig(),
         dtype="bfloat16",
         batch=16,
@@ -44,6 +46,7 @@ CPU = Setup(
     config=preset(
         "tiny",
         model=ModelConfig(vocab_size=4096, width=64, layers=2, mlp_width=128, head_size=32, state_size=16),
+        memory=HTM_ONLY,
         # With the cells of `base`, its votes are as good as those of `base`, from a quarter of the groups.
         htm=replace(HtmConfig.tiny(), cells=32),
         batch=2,
@@ -63,6 +66,7 @@ TOY = Setup(
     config=preset(
         "tiny",
         model=ModelConfig(vocab_size=512, width=32, layers=2, mlp_width=64, head_size=32, state_size=16),
+        memory=HTM_ONLY,
         htm=replace(
             HtmConfig.tiny(),
             period=16,

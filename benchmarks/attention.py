@@ -1,0 +1,73 @@
+"""Times causal attention, forward and backward in bfloat16: the model's, and the flash kernels of JAX and PyTorch.
+
+Only the model's keeps packed documents apart. The others do less work, so a rival that is timed on them is flattered.
+"""
+
+import argparse
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs from a bare checkout.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # It shares the GPU with torch.
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.timing import milliseconds
+from hydra_jax.model.attend import attend_cudnn
+
+TORCH_KERNELS = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
+
+
+def time_jax(attend, shape, *more):
+    *operands, cotangent = jax.random.normal(jax.random.key(0), (4, *shape), jnp.bfloat16)
+
+    @jax.jit
+    def both(operands, cotangent, more):
+        output, backward = jax.vjp(lambda *operands: attend(*operands, *more), *operands)
+        return output, backward(cotangent)
+
+    return milliseconds(functools.partial(both, operands, cotangent, more))
+
+
+def time_torch(kernel, shape):
+    *operands, cotangent = (torch.randn(shape, dtype=torch.bfloat16, device="cuda").transpose(1, 2) for _ in range(4))
+    operands = [operand.requires_grad_() for operand in operands]
+
+    def both():
+        return torch.autograd.grad(
+            functional.scaled_dot_product_attention(*operands, is_causal=True), operands, cotangent
+        )
+
+    with sdpa_kernel(kernel):
+        return milliseconds(both, lambda _: torch.cuda.synchronize())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, default in (("rows", 16), ("length", 2048), ("heads", 12), ("size", 64)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    shape = tuple(vars(parser.parse_args()).values())
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs an NVIDIA GPU, and torch finds none")
+    reach = jnp.broadcast_to(jnp.arange(shape[1]), shape[:2])
+    unmasked = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
+    timers = {"ours": lambda: time_jax(attend_cudnn, shape, reach), "jax cudnn": lambda: time_jax(unmasked, shape)}
+    timers |= {f"torch {kernel.name.lower()}": functools.partial(time_torch, kernel, shape) for kernel in TORCH_KERNELS}
+    for name, timer in timers.items():
+        try:
+            print(json.dumps({"kernel": name, "ms": round(timer(), 4)}), flush=True)
+        except RuntimeError as error:
+            if name == "ours":
+                raise
+            print(json.dumps({"kernel": name, "skipped": str(error)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
