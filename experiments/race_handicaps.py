@@ -1,4 +1,4 @@
-"""Two rivals are timed as others would run them: Mamba-3 on the official code, the Transformer on the best attention."""
+"""Two rivals are timed as others run them: Mamba-3 on the official code, the Transformer on the best attention."""
 
 import json
 import subprocess

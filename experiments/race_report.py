@@ -75,14 +75,11 @@ def _variants(results: Results) -> str:
 
 
 def _runs(results: Results) -> str:
-    header = ["Run", "Phase", "Learning rate", "Seed", "Tokens", "Seconds", "Bits per byte"]
-    rows = [
-        [run["arm"], run["phase"], f"{run['learning_rate']:.2g}", run["seed"], f"{run['tokens']:,}"]
-        + ["" if run["phase"] == "tuning" else f"{run['seconds']:.2f}", f"{run['bpb']:.4f}"]
-        for run in sorted(results.runs, key=lambda run: run["arm"])
-        if run["phase"] in ("tuning", "race")
-    ]
-    return table(header, rows)
+    rows = []
+    for run in sorted(results.find(phase="tuning") + results.find(phase="race"), key=lambda run: run["arm"]):
+        setting = run["arm"], run["phase"], f"{run['learning_rate']:.2g}", run["seed"], f"{run['tokens']:,}"
+        rows.append([*setting, "" if run["phase"] == "tuning" else f"{run['seconds']:.2f}", f"{run['bpb']:.4f}"])
+    return table(["Run", "Phase", "Learning rate", "Seed", "Tokens", "Seconds", "Bits per byte"], rows)
 
 
 def _plot(results: Results) -> Figure:

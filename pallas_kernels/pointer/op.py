@@ -28,7 +28,7 @@ def choose_backend(*, size: int, dtype: DTypeLike, backend: Backend = "auto") ->
 
     pallas, triton = hopper_obstacle() or obstacle(64, 128), triton_obstacle() or obstacle(16, 32, 64, 128)
     obstacles: dict[Backend, str | None] = {"pallas": pallas, "triton": triton, "xla": None}
-    return choose("the pointer", backend, obstacles, unproven=("pallas", "triton"))
+    return choose("the pointer", backend, obstacles)
 
 
 @jax.named_scope("pointer")
