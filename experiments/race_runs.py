@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -55,7 +56,8 @@ class Runs(contextlib.ExitStack):
 
 def train_and_score(config: Config, learning_rate: float, backbone_only: bool) -> dict[str, float]:
     """The figures of `timed_run.train`, and the validation text's `bpb`."""
-    job, weights, codes, figures = timed_run.train(config, learning_rate / config.optimizer.learning_rate)
+    with contextlib.redirect_stderr(io.StringIO()):  # The arms' progress would be interleaved.
+        job, weights, codes, figures = timed_run.train(config, learning_rate / config.optimizer.learning_rate)
     if backbone_only:
         config, codes = dataclasses.replace(config, no_htm=True), None
         weights = {name: weights[name] for name in abstract_model(config).shapes}
