@@ -36,7 +36,7 @@ class Tables(nnx.Module):
     def __init__(self, rows: int, width: int, sites: int, gain: float) -> None:
         self.rows, self.width = rows, width
         self.vectors = weight(jnp.zeros((len(ORDERS) * rows, math.ceil(width / len(ORDERS)))), Role.TABLE)
-        self.gates = nnx.Param(jnp.zeros((sites, width, len(ORDERS))))
+        self.gates = nnx.Param(jnp.zeros((sites, len(ORDERS), width)))
         self.gains = nnx.Param(jnp.full((sites, width), gain, jnp.float32))
 
     @jax.named_scope("tables")
@@ -69,9 +69,11 @@ def addresses(
 
 
 @jax.checkpoint  # Otherwise each site would keep float32 copies of the stream.
-def _gated(x: Stream, found: Array, gates: Float[Array, "width tables"], gains: Float[Array, " width"]) -> Stream:
-    norm = jnp.sqrt(jnp.sum(jnp.square(x.astype(jnp.float32)), axis=-1, keepdims=True) + 1e-6)
-    opening = 2 * jax.nn.sigmoid(4 * matmul(x, gates, dtype=jnp.float32) / norm)
+def _gated(x: Stream, found: Array, gates: Float[Array, "tables width"], gains: Float[Array, " width"]) -> Stream:
+    # These sums fuse with the norm's. As a matmul with four outputs, their gradient alone took 2% of a step.
+    wide = x.astype(jnp.float32)
+    matches = jnp.stack([jnp.sum(wide * gate[None, None], axis=-1) for gate in gates], axis=-1)
+    opening = 2 * jax.nn.sigmoid(4 * matches * jax.lax.rsqrt(jnp.sum(wide * wide, axis=-1, keepdims=True) + 1e-6))
     opened = (found * opening[..., None]).reshape(*x.shape[:2], -1)[..., : x.shape[-1]]
     return (opened * gains[None, None]).astype(x.dtype)
 
