@@ -35,7 +35,7 @@ INPUT_MEMORIES = frozenset({"tables", "shortcuts", "previous", "vote_input"})
 type Weights = dict[str, Any]
 """A model's parameters as nested dicts of arrays, keyed by attribute name and layer number."""
 
-type States = tuple[ScanState | Cache, ...]
+type States = tuple[ScanState | Cache | State, ...]
 """What each layer keeps of earlier tokens."""
 
 
@@ -169,7 +169,8 @@ class LanguageModel(nnx.Module):
         """The state before any token."""
         cache = self.pointer and self.pointer.initial_state(rows, self.dtype)
         latest, seen = jnp.zeros((rows, HISTORY), jnp.int32), jnp.zeros(rows, jnp.int32)
-        return State(self.initial_states(rows), self.initial_regions(rows), cache, latest, seen)
+        layers = tuple(block.mixer.initial_state(rows, self.dtype) for block in self.blocks)
+        return State(layers, self.initial_regions(rows), cache, latest, seen)
 
     def __call__(
         self, tokens: Int[Array, "rows length"], starts: Bool[Array, "rows length"] | None = None
@@ -183,14 +184,21 @@ class LanguageModel(nnx.Module):
     ) -> tuple[Float[Array, "rows length width"], States]:
         """What the head reads. Given states, it carries on from them and returns the next ones; else none.
 
-        The layers' states are not enough for a model with input memories, which must carry a `State` through `forward`.
+        Neither this nor `mixture` has the pointer's share, so prefer `forward`.
         """
-        if states is not None and any(getattr(self, name) is not None for name in INPUT_MEMORIES):
-            raise ValueError("this model has input memories, so carry its state with initial_state and forward")
-        zeros = jnp.zeros((len(tokens), HISTORY), jnp.int32)
-        state = None if states is None else State(states, None, None, zeros, zeros[:, 0])
-        output = self._forward(prompt(tokens, starts), state, self.vote_input and self.recall(tokens, starts))
-        return output.features, () if output.state is None else output.state.layers
+        if states is None:
+            return self._forward(
+                prompt(tokens, starts), None, self.vote_input and self.recall(tokens, starts)
+            ).features, ()
+        if isinstance(states[-1], State):
+            features, _, _, state = self.forward(prompt(tokens, starts), states[-1]._replace(layers=states[:-1]))
+        else:
+            zeros = jnp.zeros((len(tokens), HISTORY), jnp.int32)
+            features, _, _, state = self._forward(
+                prompt(tokens, starts), State(states, None, None, zeros, zeros[:, 0]), None
+            )
+        assert state is not None
+        return features, self._as_states(state)
 
     def step(
         self, tokens: Int[Array, " rows"], starts: Bool[Array, " rows"], states: States
@@ -200,8 +208,8 @@ class LanguageModel(nnx.Module):
         return features[:, 0], states
 
     def initial_states(self, rows: int) -> States:
-        """The layers' part of `initial_state`."""
-        return tuple(block.mixer.initial_state(rows, self.dtype) for block in self.blocks)
+        """`initial_state`, as `features` and `step` take it."""
+        return self._as_states(self.initial_state(rows))
 
     def initial_regions(self, rows: int) -> Regions | None:
         """The HTM's part of `initial_state`."""
@@ -266,6 +274,12 @@ class LanguageModel(nnx.Module):
         if self.vote_input is not None:
             x += self.vote_input(found[:, -length:], recalled)
         return x, embedded
+
+    def _as_states(self, state: State) -> States:
+        """The layers' states, and after them what any input memories keep."""
+        if all(getattr(self, name) is None for name in INPUT_MEMORIES):
+            return state.layers
+        return *state.layers, state._replace(layers=(), pointer=None)
 
     def _loss_fn(self) -> LossFn:
         return functools.partial(loss.mixed_cross_entropy, backend=rowwise_backend(self.backend))

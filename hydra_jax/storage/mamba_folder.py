@@ -63,8 +63,8 @@ def write(stored: StoredModel, path: Path, matrices: str, *, overwrite: bool = F
     config = mamba_config.from_model(stored.model)
     if stored.has_memory:
         raise HydraError(
-            "The mamba layout has no place for this model's HTM, and the backbone alone predicts less well. "
-            "Pass --no-htm to leave it out, or export as safetensors or nf12."
+            "The mamba layout has no place for this model's memories, and the backbone alone predicts less well. "
+            "Pass --no-htm to leave them out, or export as safetensors or nf12."
         )
     if stored.model.decay == "softplus":
         log.warning("This model has the softplus decay. A mamba_ssm with the heavy-tail decay will run it wrongly.")

@@ -82,6 +82,13 @@ def test_pieces_and_single_tokens_carry_on_as_one_pass_would(model):
     assert jax.tree.map(np.shape, state) == jax.tree.map(np.shape, model.initial_state(2))
 
 
+def test_features_carries_the_input_memories_in_its_states(model):
+    features, states = jax.jit(LanguageModel.features), model.initial_states(2)
+    first, states = features(model, BATCH.inputs[:, :20], BATCH.starts[:, :20], states)
+    second, _ = features(model, BATCH.inputs[:, 20:], BATCH.starts[:, 20:], states)
+    np.testing.assert_allclose(np.hstack([first, second]), features(model, BATCH.inputs, BATCH.starts)[0], atol=2e-5)
+
+
 def test_the_pointer_votes_for_what_followed_the_matching_position_within_its_window():
     layer = pointer.Pointer(8, 4, rngs=nnx.Rngs(0))
     layer.key.kernel[...] *= 0
