@@ -21,6 +21,7 @@ MICRO_HTM = hydra_jax.HtmConfig(
     pooler=PoolerConfig(groups=8, columns=32),
     retina=RetinaConfig(side=12, density=0.1, snippet=8, dimensions=16, updates=2, batch=64),
 )
+MICRO_MEMORY = hydra_jax.MemoryConfig(table_rows=96, pointer_window=24)
 WORDS = ["the", "state", "carries", "what", "each", "token", "wrote", "and", "slowly", "forgets", "naïve", "記憶"]
 
 
@@ -37,7 +38,7 @@ def write_corpus(folder):
 def micro_config(corpus, out, **changes):
     settings = {"steps": 24, "length": 32, "batch": 4, "micro_batch": 2, "loss_chunk": 32, "streams": 2}
     settings |= {"log_every": 2, "val_every": 10, "checkpoint_every": 5, "model": MICRO_MODEL}
-    settings |= {"optimizer": hydra_jax.OptimizerConfig(learning_rate=0.03), "htm": MICRO_HTM}
+    settings |= {"optimizer": hydra_jax.OptimizerConfig(learning_rate=0.03), "memory": MICRO_MEMORY, "htm": MICRO_HTM}
     return hydra_jax.preset("tiny", data=str(corpus), out=str(out), **settings | changes)
 
 
@@ -47,8 +48,11 @@ def as_flags(config):
             flag = f"--{prefix}{name.replace('_', '-')}"
             if isinstance(value, dict):
                 yield from flags(value, f"{prefix}{name}.")
-            elif value is not None and value is not False:
-                yield flag if value is True else f"{flag}={value}"
+            elif isinstance(value, bool):
+                if prefix == "memory." or value:  # The memories' switches are on by default, and all others off.
+                    yield flag if value else flag.replace(".", ".no-")
+            elif value is not None:
+                yield f"{flag}={value}"
 
     return list(flags(dataclasses.asdict(config), ""))
 

@@ -19,7 +19,7 @@ def load(path: str | Path, dtype: Precision, backend: Backend, tokenizer: Tokeni
     check_choice("dtype", dtype, Precision)
     check_choice("backend", backend, Backend)
     stored = read(expand(path), tokenizer)
-    backends(stored.model, backend, dtype)
+    backends(stored.model, backend, dtype, stored.memories)
     module = assemble(abstract_model(stored, dtype, backend).graph, *jax.device_put((stored.weights, stored.codes)))
     return TrainedModel(module, stored.tokenizer, stored.length, stored.step)
 

@@ -1,7 +1,6 @@
 """The update rule and its learning-rate schedule."""
 
 import collections
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -31,8 +30,13 @@ OUTPUT_DECAY, TABLE_DECAY = 0.95, 0.99
 TABLE_RATE_FACTOR = 2.0
 ADAMW_UPDATE_RMS = 0.2
 ADAM_EPSILON = 1e-10  # Gradients of a mean over 262,144 tokens are small enough for 1e-8 to damp them.
-GROUPS = {Role.MATRIX: "hidden", Role.HEAD: "head", Role.EMBEDDING: "embedding", Role.SCALAR: "other"}
-GROUPS |= {Role.TABLE: "table"}
+GROUPS = {
+    Role.MATRIX: "hidden",
+    Role.HEAD: "head",
+    Role.EMBEDDING: "embedding",
+    Role.TABLE: "table",
+    Role.SCALAR: "other",
+}
 """Each role's update rule, by the name under which checkpoints hold its state."""
 
 
@@ -122,9 +126,7 @@ def _scale_by_orthogonalizing(
             by_shape[matrix.shape, axes.get(path)].append(index)
         for (shape, axis), indices in by_shape.items():
             stack = jnp.stack([matrices[index] for index in indices])
-            directions = on_whole_matrices(
-                functools.partial(orthogonalize, dtype=dtype, quintics=quintics), stack, axis
-            )
+            directions = on_whole_matrices(lambda whole: orthogonalize(whole, dtype, quintics), stack, axis)
             size = ADAMW_UPDATE_RMS * math.sqrt(max(whole_shape(shape, axis)))
             for index, direction in zip(indices, directions, strict=True):
                 matrices[index] = direction.astype(jnp.float32) * size
@@ -170,8 +172,7 @@ def _scale_by_mean_squares(
             return update * own_part(scales, axes.get(path)), running
 
         pairs = jax.tree.map_with_path(one, updates, state)
-        return jax.tree.map(lambda _, pair: pair[0], updates, pairs), jax.tree.map(
-            lambda _, pair: pair[1], updates, pairs
-        )
+        scaled, state = jax.tree.transpose(jax.tree.structure(updates), jax.tree.structure((0, 0)), pairs)
+        return scaled, state
 
     return optax.GradientTransformation(init, update)

@@ -92,9 +92,8 @@ def new_memory(run: Run, placement: Placement) -> htm.HtmState | None:
 
 def backends(config: Config) -> dict[str, Choice]:
     """What each op of the step runs on, and why. It raises if a named backend cannot run."""
-    return model.backends(config.model, config.backend, config.dtype, config.memories) | htm_of(config).backends(
-        training=True
-    )
+    choices = model.backends(config.model, config.backend, config.dtype, config.memories)
+    return choices | htm_of(config).backends(training=True)
 
 
 def _announce_backends(config: Config, display: Display) -> None:

@@ -33,9 +33,11 @@ def export(tmp_path):
     return shutil.copytree(EXPORTS / "nf12", tmp_path / "export")
 
 
-def test_the_first_format_opens_and_nf12_gives_the_very_same_logits():
-    expected = np.load(EXPORTS / "expected.npz")
-    plain, packed = (hydra_jax.load(EXPORTS / name) for name in ("safetensors", "nf12"))
+@pytest.mark.parametrize("version", range(1, model_folder.FORMAT + 1))
+def test_each_format_opens_and_nf12_gives_the_very_same_logits(version):
+    folder = FIXTURES / f"export_format_{version}"
+    expected = np.load(folder / "expected.npz")
+    plain, packed = (hydra_jax.load(folder / name) for name in ("safetensors", "nf12"))
     np.testing.assert_allclose(plain.logits(expected["tokens"]), expected["logits"], rtol=0, atol=1e-4)
     np.testing.assert_array_equal(packed.logits(expected["tokens"]), plain.logits(expected["tokens"]))
     assert packed.tokenizer.decode(expected["tokens"][0]) == "the state carries 記憶 the state"
@@ -67,6 +69,20 @@ def test_a_float32_export_is_the_run_and_a_default_one_rounds_only_matrices(run,
         exact.without_branch().weights,
     )
     assert_same_weights(rounded.weights, wanted)
+
+
+def test_an_export_keeps_every_memory_or_warns_that_the_backbone_loses_its_inputs(tmp_path, caplog):
+    source = FIXTURES / "run_format_3" / "run"
+    run, whole = loading.read(source), model_folder.read(hydra_jax.export(source, tmp_path / "a", dtype="float32"))
+    assert_same_weights(whole.weights, run.weights)
+    assert whole.memories == run.memories
+    with pytest.raises(HydraError, match="no place for this model's memories"):
+        hydra_jax.export(source, tmp_path / "b", "mamba")
+    hydra_jax.export(RUN, tmp_path / "c", no_htm=True)
+    assert not caplog.text
+    backbone = model_folder.read(hydra_jax.export(source, tmp_path / "d", no_htm=True))
+    assert set(backbone.weights) == {"embedding", "blocks", "final_norm", "head"}
+    assert "trained with its memories as inputs" in caplog.text
 
 
 def test_any_change_to_any_file_is_refused_by_name(export):

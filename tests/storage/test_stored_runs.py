@@ -5,13 +5,17 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
-from micro_run import read_metrics
+from micro_run import micro_config, read_metrics
 
 import hydra_jax
 from hydra_jax import HydraError
+from hydra_jax.model.abstract import abstract_model
+from hydra_jax.storage import reading
 from hydra_jax.storage.run_folder import FORMAT, read_record
+from hydra_jax.training.job import open_job
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -47,6 +51,27 @@ def test_a_run_that_the_first_release_left_unmerged_under_a_glob_opens_and_resum
     expected = np.load("expected.npz")
     np.testing.assert_allclose(hydra_jax.load(run).logits(expected["tokens"]), expected["logits"], atol=1e-4)
     assert hydra_jax.train(dataclasses.replace(read_record(run).config, out=run, steps=30)).steps == 30
+
+
+@pytest.mark.parametrize("run", [1, 2], indirect=True)
+def test_the_program_that_began_a_run_under_earlier_defaults_resumes_it_with_them(run):
+    stored, program = read_record(run).config, micro_config("text", run, keep_checkpoints=1, steps=26)
+    program = dataclasses.replace(program, memory=hydra_jax.preset("tiny").memory)
+    for steps in (26, 27):  # The second time, the record has today's format.
+        hydra_jax.train(dataclasses.replace(program, steps=steps))
+        assert read_record(run).config == dataclasses.replace(stored, steps=steps)
+    with pytest.raises(HydraError, match=r"beta2 was 0\.95, is 0\.9\b"):
+        hydra_jax.train(dataclasses.replace(program, optimizer=dataclasses.replace(program.optimizer, beta2=0.9)))
+
+
+@pytest.mark.parametrize(
+    "source", ["run_format_2/run", "export_format_1/safetensors", "export_format_2/safetensors", "run_format_3/run"]
+)
+def test_a_run_that_starts_from_a_stored_model_keeps_its_parts(source, tmp_path, micro_corpus):
+    config = hydra_jax.preset("tiny", data=micro_corpus, out=tmp_path / "run", init_from=FIXTURES / source, steps=1)
+    with open_job(config) as job:
+        wanted = jax.tree.map(np.shape, reading.read(FIXTURES / source).weights)
+        assert jax.tree.map(np.shape, abstract_model(job.run.config).shapes) == wanted
 
 
 def test_a_newer_format_is_refused_by_name(run):

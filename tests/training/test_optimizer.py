@@ -34,7 +34,7 @@ def test_only_hidden_matrices_go_to_muon():
 
 
 def test_a_weights_update_follows_its_role_and_not_its_name():
-    config, roles = preset("tiny"), list(Role)
+    config, roles = preset("tiny", optimizer=OptimizerConfig(name="muon")), list(Role)
     values, gradient = (random_like(np.empty((8, 24)), seed) for seed in (0, 1))
 
     def updates_by_role(names):
@@ -43,13 +43,15 @@ def test_a_weights_update_follows_its_role_and_not_its_name():
         updates, _ = jax.jit(optimizer.update)(dict.fromkeys(names, gradient), optimizer.init(weights), weights)
         return {role: np.asarray(updates[name]) for name, role in zip(names, roles, strict=True)}
 
-    found = updates_by_role(["embedding", "head", "scale", "kernel"])
-    np.testing.assert_equal(found, updates_by_role(["kernel", "embedding", "head", "scale"]))
+    found = updates_by_role(["embedding", "head", "scale", "kernel", "vectors"])
+    np.testing.assert_equal(found, updates_by_role(["vectors", "embedding", "head", "scale", "kernel"]))
     options, sign = config.optimizer, np.sign(gradient)  # Adam's first direction is the gradient's sign.
     rate, decay = options.learning_rate, options.weight_decay * values
     np.testing.assert_allclose(found[Role.EMBEDDING], -options.embedding_learning_rate * sign, atol=1e-5)
     np.testing.assert_allclose(found[Role.HEAD], -rate * (sign + decay), atol=1e-6)
-    np.testing.assert_allclose(found[Role.SCALAR], -rate * sign, atol=1e-6)
+    np.testing.assert_allclose(found[Role.SCALAR], -options.scalar_rate_factor * rate * sign, atol=1e-6)
+    by_row = gradient / np.sqrt(np.mean(gradient**2, axis=1, keepdims=True))
+    np.testing.assert_allclose(found[Role.TABLE], -2 * options.embedding_learning_rate * by_row, atol=1e-5)
     muon = 0.2 * 24**0.5 * orthogonalize(gradient[None], config.dtype)[0]
     np.testing.assert_allclose(found[Role.MATRIX], -rate * (muon + decay), atol=1e-5)
 
@@ -72,7 +74,7 @@ def test_hidden_matrices_follow_the_rule_of_optax(name):
     # Optax's own momentum has a bias correction that the published Muon lacks, so it is switched off here.
     orthogonal = optax.contrib.muon(1.0, beta=0.0, weight_decay=0.1, consistent_rms=0.2)
     muon = optax.chain(optax.trace(0.95, nesterov=True), orthogonal)
-    reference = muon if name == "muon" else optax.adamw(1.0, 0.9, 0.95, weight_decay=0.1)
+    reference = muon if name == "muon" else optax.adamw(1.0, options.beta1, options.beta2, weight_decay=0.1)
 
     def second_update(optimizer):
         _, state = optimizer.update(random_like(weights, 1), optimizer.init(weights), weights)
@@ -85,8 +87,27 @@ def test_hidden_matrices_follow_the_rule_of_optax(name):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), found, wanted)
 
 
+def test_normuon_moves_every_output_as_far_and_a_table_only_the_rows_that_were_read():
+    config = preset("tiny", optimizer=OptimizerConfig(learning_rate=1.0, weight_decay=0.0))
+    weights = random_like({"matrix": np.empty((8, 24)), "table": np.empty((6, 4))}, 0)
+    gradients, unread = random_like(weights, 1), np.arange(6) >= 2
+    gradients["matrix"] *= np.geomspace(0.1, 1, 24, dtype="f4")
+    optimizer = make_optimizer(config, {"matrix": Role.MATRIX, "table": Role.TABLE})
+    update = jax.jit(optimizer.update)
+    first, state = update(gradients, optimizer.init(weights), weights)
+    sizes = np.sqrt(np.mean(np.square(first["matrix"]), axis=0))
+    np.testing.assert_allclose(sizes, sizes.mean(), rtol=1e-4)
+    assert sizes.mean() == pytest.approx(0.2, rel=0.15)
+
+    gradients["table"][unread] = 0
+    second, _ = update(gradients, state, weights)
+    np.testing.assert_array_equal(second["table"][unread], 0)
+    np.testing.assert_allclose(second["table"][:2], first["table"][:2] / 1.99**0.5, rtol=1e-5)
+
+
 def test_the_schedule_warms_up_holds_and_decays():
-    options = OptimizerConfig(warmup=0.2, decay=0.4)
+    assert schedule(OptimizerConfig(decay=0.4, final_rate=0.2), 10, 10) == pytest.approx(0.4)
+    options = OptimizerConfig(warmup=0.2, decay=0.4, final_rate=0)
     assert [schedule(options, step, 10) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
     assert schedule(options, 1, 1) == 1
     assert [schedule(OptimizerConfig(warmup=0, decay=0), step, 3) for step in (1, 2, 3)] == [1, 1, 1]

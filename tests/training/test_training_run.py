@@ -14,6 +14,7 @@ from hydra_jax import HydraError
 from hydra_jax.data import OutageError, Tokenizer, open_corpus
 from hydra_jax.htm import Retina
 from hydra_jax.model.abstract import weights_of
+from hydra_jax.model.language_model import INPUT_MEMORIES
 from hydra_jax.model.size import parameter_count
 from hydra_jax.runtime.hosts import Hosts
 from hydra_jax.runtime.sharding import ONE_DEVICE
@@ -224,7 +225,9 @@ def test_an_import_starts_a_run_and_gains_the_memory(finished_run, tmp_path, mon
     monkeypatch.setattr(trainer, "schedule", lambda options, step, steps: 0.0)
     hydra_jax.train(config)
     weights = reading.read(tmp_path / "run").weights
-    assert weights.pop("readout")
+    assert all(weights.pop(name) is not None for name in ("readout", "pointer", *INPUT_MEMORIES))
     jax.tree.map(np.testing.assert_array_equal, weights, reading.read(imported).weights)
+    gained, alone = (jax.nn.softmax(hydra_jax.load(path).logits([[5, 9] * 8])) for path in (config.out, imported))
+    np.testing.assert_allclose(gained, alone, atol=1e-3)
     shutil.rmtree(imported)
     assert hydra_jax.train(config).steps == 1
