@@ -28,7 +28,7 @@ def tune(model: LanguageModel) -> None:
 
 def silence_memories(model: LanguageModel) -> None:
     """For a trained backbone, whose predictions new memories should change only as they learn. Tables start at zero."""
-    for gains in (model.shortcuts, model.previous, model.vote_input and model.vote_input.gains):
+    for gains in (model.shortcuts, model.previous, getattr(model.vote_input, "gains", None)):
         if gains is not None:
             gains[...] *= 0
     if model.pointer is not None:

@@ -146,7 +146,8 @@ class LanguageModel(nnx.Module):
         history = jnp.hstack([jnp.zeros((len(tokens), HISTORY), jnp.int32) if state is None else state.latest, tokens])
 
         x, embedded = self._embed(history, positions, recalled)
-        found = self.tables and self.tables.look_up(history, positions, self.dtype)
+        if self.tables is not None:
+            found = self.tables.look_up(history, positions, self.dtype)
         layers, entries = [], sites(self.config.layers)
         for layer, block in enumerate(self.blocks):
             if layer in entries and self.tables is not None:
@@ -157,17 +158,17 @@ class LanguageModel(nnx.Module):
             layers.append(after)
         features = self.final_norm(x)
 
-        pointing, cache = (
-            self.pointer(features, tokens, positions, state and state.pointer) if self.pointer else (None, None)
-        )
-        state = state and State(
-            tuple(layers), state.regions, cache, history[:, -HISTORY:], jnp.minimum(positions[:, -1] + 1, 2**30)
-        )
+        pointing, cache = None, None
+        if self.pointer is not None:
+            pointing, cache = self.pointer(features, tokens, positions, state and state.pointer)
+        if state is not None:
+            seen = jnp.minimum(positions[:, -1] + 1, 2**30)
+            state = State(tuple(layers), state.regions, cache, history[:, -HISTORY:], seen)
         return Output(features, Mixtures(pointing, self.mixture(features, recalled)), recalled, state)
 
     def initial_state(self, rows: int) -> State:
         """The state before any token."""
-        cache = self.pointer and self.pointer.initial_state(rows, self.dtype)
+        cache = None if self.pointer is None else self.pointer.initial_state(rows, self.dtype)
         latest, seen = jnp.zeros((rows, HISTORY), jnp.int32), jnp.zeros(rows, jnp.int32)
         layers = tuple(block.mixer.initial_state(rows, self.dtype) for block in self.blocks)
         return State(layers, self.initial_regions(rows), cache, latest, seen)
@@ -187,16 +188,14 @@ class LanguageModel(nnx.Module):
         Neither this nor `mixture` has the pointer's share, so prefer `forward`.
         """
         if states is None:
-            return self._forward(
-                prompt(tokens, starts), None, self.vote_input and self.recall(tokens, starts)
-            ).features, ()
+            recalled = None if self.vote_input is None else self.recall(tokens, starts)
+            return self._forward(prompt(tokens, starts), None, recalled).features, ()
         if isinstance(states[-1], State):
             features, _, _, state = self.forward(prompt(tokens, starts), states[-1]._replace(layers=states[:-1]))
         else:
             zeros = jnp.zeros((len(tokens), HISTORY), jnp.int32)
-            features, _, _, state = self._forward(
-                prompt(tokens, starts), State(states, None, None, zeros, zeros[:, 0]), None
-            )
+            state = State(states, None, None, zeros, zeros[:, 0])
+            features, _, _, state = self._forward(prompt(tokens, starts), state, None)
         assert state is not None
         return features, self._as_states(state)
 
