@@ -49,7 +49,7 @@ def as_flags(config):
             if isinstance(value, dict):
                 yield from flags(value, f"{prefix}{name}.")
             elif isinstance(value, bool):
-                if prefix == "memory." or value:  # The memories' switches are on by default, and all others off.
+                if value != (prefix == "memory."):  # The memories' switches are on by default, and all others off.
                     yield flag if value else flag.replace(".", ".no-")
             elif value is not None:
                 yield f"{flag}={value}"

@@ -1,12 +1,11 @@
 """The defaults of earlier releases, so that the command or program that began a run still resumes it."""
 
 import dataclasses
-import operator
 from typing import Any
 
 from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.config.optimizer import OptimizerConfig
-from hydra_jax.config.settings import Config, Preset, differences, preset
+from hydra_jax.config.settings import Config, Preset, preset
 
 DEFAULTS = 2
 """The version of today's defaults. A run records the one under which it began."""
@@ -33,14 +32,16 @@ def with_first_defaults(config: Config, stored: Config) -> Config:
     """`config`, with the stored run's value wherever both have only the default of their release.
 
     A program that builds its own `OptimizerConfig` gets that class's defaults, which are `base`'s, in any preset.
+    And `Config(preset=name)` then gave `base`'s settings, whatever the name.
     """
-    for name in (config.preset, "base"):
-        for field, (was, now) in differences(first_preset(name), preset(name)).items():
-            if list(map(operator.attrgetter(field), (stored, config))) == [was, now]:
-                config = _replace(config, field, was)
+    for then, today in ((config.preset, config.preset), ("base", "base"), ("base", config.preset)):
+        config = _keep(config, stored, first_preset(then), preset(today))
     return config
 
 
-def _replace(config: Any, field: str, value: object) -> Any:
-    name, _, rest = field.partition(".")
-    return dataclasses.replace(config, **{name: _replace(getattr(config, name), rest, value) if rest else value})
+def _keep(asked: Any, stored: Any, then: Any, today: Any) -> Any:
+    if not dataclasses.is_dataclass(asked):
+        return stored if (stored, asked) == (then, today) else asked
+    names = (field.name for field in dataclasses.fields(asked))
+    kept = {name: _keep(*(getattr(each, name) for each in (asked, stored, then, today))) for name in names}
+    return type(asked)(**kept)

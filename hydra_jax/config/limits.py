@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from hydra_jax.config.settings import Config
 
 MAX_STEPS = 10**18  # The steps are a Python range, whose length must fit 64 bits.
-# The device counts tokens and positions in 32 bits, and the embedding adds padding and the vocabulary to them.
-MAX_STEP_TOKENS, MAX_WINDOW = 2 * 10**9, 2**31 - 1
+# The device counts tokens and positions in 32 bits, and each token looks up a row in each of four tables.
+MAX_STEP_TOKENS, MAX_WINDOW = 5 * 10**8, 2**31 - 1
 MAX_SIMULATED = 4096  # XLA starts threads for each simulated device.
 # Each device holds whole matrices, and each layer is traced and compiled by itself.
 _MODEL = {"vocab_size": 2**26, "layers": 4096, "width": 2**20, "mlp_width": 2**24, "state_size": 2**20}

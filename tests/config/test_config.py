@@ -25,7 +25,7 @@ def test_paths_and_numbers_become_what_json_can_store():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: OptimizerConfig(name="Muon"), "--optimizer.name must be one of muon, adamw, not 'Muon'"),
+        (lambda: OptimizerConfig(name="Muon"), "--optimizer.name must be one of normuon, muon, adamw, not 'Muon'"),
         (lambda: preset("tiny", remat="full"), "--remat must be one of none, mlp, block"),
         (lambda: preset("tiny", dtype="bf16"), "--dtype must be one of"),
         (lambda: preset("tiny", steps=2.5), "--steps must be of type int, not 2.5"),

@@ -22,8 +22,8 @@ from hydra_jax.training import budget, capacity
         ("--seconds 1e300", "--seconds must be at most 1,000,000,000,000,000,000"),
         ("--seconds inf", "--seconds must be finite"),
         ("--dry-run --tokens-per-parameter 1e308", "--tokens-per-parameter must be at most"),
-        ("--dry-run --batch 1e12", "at most 2,000,000,000 tokens"),
-        ("--length 1e12", "at most 2,000,000,000 tokens"),
+        ("--dry-run --batch 1e12", "at most 500,000,000 tokens"),
+        ("--length 1e12", "at most 500,000,000 tokens"),
         ("--model.layers 1e9", "--model.layers must be at most 4,096"),
         ("--model.width 1e12", "--model.width must be at most 1,048,576"),
         ("--model.vocab-size 1e12", "--model.vocab-size must be at most 67,108,864"),
@@ -99,5 +99,5 @@ def test_the_longest_run_trains_with_every_cap_out_of_reach(micro_corpus, tmp_pa
 
 def test_the_largest_step_can_be_traced_in_one_pass():
     model = dataclasses.replace(MICRO_MODEL, vocab_size=2**26)
-    plan = hydra_jax.dry_run(preset("tiny", model=model, batch=8, length=250_000_000, steps=1))
-    assert plan.passes == "1 per step, of 8 x 250000000 tokens on each device"
+    plan = hydra_jax.dry_run(preset("tiny", model=model, batch=8, length=62_500_000, steps=1))
+    assert plan.passes == "1 per step, of 8 x 62500000 tokens on each device"

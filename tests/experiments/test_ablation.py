@@ -12,6 +12,7 @@ from experiments import ablation, ngram_cache, parity, recall_tasks
 from experiments.ablation_arms import CPU, GPU, NGRAM_CACHE, Setup, arms_of
 from experiments.ablation_runs import Runner, repeated_bigrams
 from hydra_jax import data
+from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.htm import lookahead
 from hydra_jax.model.size import parameter_count
 
@@ -72,7 +73,7 @@ def test_the_arms_are_of_equal_size(setup):
 
 def test_the_cache_arm_learns_and_never_runs_the_htm(micro_corpus, monkeypatch):
     monkeypatch.delattr(lookahead, "with_recall")
-    config = micro_config(micro_corpus, "unused", length=64)  # The corpus repeats itself only after 38 tokens.
+    config = micro_config(micro_corpus, "unused", length=64, memory=HTM_ONLY)  # It repeats only after 38 tokens.
     setup = Setup(config=config, distances=(32,), probe_rows=2)
     runner = Runner(setup, {NGRAM_CACHE: setup.config}, data.open_corpus(setup.config))
     still, learnt = (runner(NGRAM_CACHE, rate, 0, 0.5, True) for rate in (1e-9, 0.03))

@@ -80,10 +80,10 @@ def test_the_rivals_have_the_backbones_size_and_no_memory():
 
 
 def test_a_run_scores_as_train_does_and_its_backbone_scores_worse(finished_run):
-    config, summary = finished_run[:2]
+    config, summary = finished_run
     whole, backbone = (
         race_runs.train_and_score(config, config.optimizer.learning_rate, backbone_only)["bpb"]
         for backbone_only in (False, True)
     )
-    assert whole == summary["val_bpb"]
+    assert whole == summary.val_bpb
     assert backbone > whole

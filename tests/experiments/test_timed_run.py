@@ -25,6 +25,7 @@ def test_it_ends_with_the_weights_of_train_and_compiles_only_off_the_clock(finis
 
     monkeypatch.setattr(timed_run, "time", SimpleNamespace(process_time=clock, perf_counter=clock))
     jax.clear_caches()
+    timed_run._compile_once.cache_clear()
     jax.monitoring.register_event_duration_secs_listener(note)
     try:
         trained = timed_run.train(config)

@@ -25,7 +25,8 @@ from hydra_jax.model.abstract import Shape, abstract_model, assemble, weights_of
 from hydra_jax.training.validation import validate
 from pallas_kernels import backends
 
-REPEATED = shuffled_words(20) * 2  # Each half is longer than a row of 32, so only a carried memory sees the repeat.
+# Each half is longer than a row of 32 and than the pointer's window, so only a carried HTM sees the repeat.
+REPEATED = shuffled_words(20) * 2
 DOCUMENTS = [
     *["the state carries", "記憶 🙂 naïve", "", "<|bos|> stays text", "Привет\x00", "a"],
     *[REPEATED, shuffled_words(60, 1), "q" * 31, "q" * 32, "q" * 33, "z" * 64],

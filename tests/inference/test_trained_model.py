@@ -48,10 +48,8 @@ def test_the_losses_agree_with_the_logits_where_the_memory_votes(model):
     tokens[0, 30] = model.tokenizer.bos_id
     wanted = -np.take_along_axis(np.asarray(model.logits(tokens))[:, :-1], tokens[:, 1:, None], -1)[..., 0]
     module = model.module
-    graph, batch = (
-        abstract_model(Shape(module.config, module.branch)).graph,
-        TokenBatch.of_text(tokens, model.tokenizer.bos_id),
-    )
+    graph = abstract_model(Shape(module.config, module.branch, module.memories)).graph
+    batch = TokenBatch.of_text(tokens, model.tokenizer.bos_id)
     losses = token_losses(graph, weights_of(module), module.codes, batch, ONE_DEVICE)
     np.testing.assert_allclose(losses, wanted, atol=1e-5)
 
@@ -64,7 +62,8 @@ def test_a_trace_of_the_memory_agrees_with_the_logits_and_sees_a_repeat(model):
     np.testing.assert_allclose(trace.loss, -logits[np.arange(40), trace.tokens], atol=1e-5)
     np.testing.assert_array_equal(trace.columns, np.asarray(model.module.codes)[trace.tokens])
     assert (trace.recalled[:11].tolist(), trace.gate[:11].max()) == ([-1] * 11, 0)
-    np.testing.assert_allclose(trace.loss[:11], trace.backbone_loss[:11], atol=1e-5)
+    assert trace.loss[0] == pytest.approx(trace.backbone_loss[0], abs=1e-5)
+    assert (trace.loss[1:10] > trace.backbone_loss[1:10]).all()  # The pointer's share goes to tokens already seen.
     np.testing.assert_array_equal(trace.recalled[11:], trace.tokens[11:])
     assert trace.loss[20:].mean() < 0.5 * trace.backbone_loss[20:].mean()
     assert trace.anomaly[20:].max() < trace.anomaly[:10].min()

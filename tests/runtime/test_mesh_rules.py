@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import json
 import re
 import subprocess
@@ -114,13 +115,13 @@ def test_matrices_and_their_moments_are_split_along_an_axis_that_divides():
     config = micro_config("", "")
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=289, mlp_width=12))
     state = state_shapes(config, Placement.abstract((2, 8)))
-    specs = {
-        jax.tree_util.keystr(path, simple=True, separator="."): x.sharding.spec
-        for path, x in jax.tree.leaves_with_path(state)
-    }
+    arrays = {jax.tree_util.keystr(p, simple=True, separator="."): x for p, x in jax.tree.leaves_with_path(state)}
+    means = {key for key, x in arrays.items() if x.ndim == 2 and 1 in x.shape}  # The optimizer's, by row or by column.
+    assert {arrays[key].sharding.spec for key in means} == {WHOLE}
+    assert arrays["weights.tables.vectors"].sharding.spec == PartitionSpec("fsdp")
     rows, columns = PartitionSpec("fsdp"), PartitionSpec(None, "fsdp")
     for name, spec in {"up.kernel": rows, "down.kernel": columns, "head": columns, "B_bias": WHOLE}.items():
-        found = [value for key, value in specs.items() if key.endswith(name)]
+        found = [x.sharding.spec for key, x in arrays.items() if key.endswith(name) and key not in means]
         assert len(found) >= 2 and set(found) == {spec}, name
     assert set(jax.tree.leaves(Placement.abstract((1, 7)).specs(state, abstract_model(config).large))) == {WHOLE}
 
@@ -155,8 +156,10 @@ def test_the_base_step_and_its_branch_lower_for_eight_h200s():
     assert_the_layers_share_the_fused_kernels(program)
     assert len(re.findall("tf.aliasing_output|jax.buffer_donor", program)) == len(jax.tree.leaves(step.out_info[0]))
     gathered = re.findall(r'"stablehlo.all_gather".*-> tensor<(\w+)>', program)
-    matrices = [weight for weight in jax.tree.leaves(state_shapes(config).weights) if weight.size > 10**6]
-    assert sorted(gathered) == sorted("{}x{}xbf16".format(*weight.shape) for weight in matrices)
+    _, shapes, _ = model = abstract_model(config)
+    matrices = itertools.compress(*map(jax.tree.leaves, (shapes, model.large)))
+    row_sizes = f"{4 * config.memory.table_rows}x1xf32"
+    assert sorted(gathered) == sorted([row_sizes, *("{}x{}xbf16".format(*weight.shape) for weight in matrices)])
     assert "custom_call @mosaic_gpu" in learning
     assert "psum" in recalling and "all_gather" not in recalling
     assert ("triton_kernel_call" in recalling) == bool(importlib.util.find_spec("jax_triton"))
@@ -174,16 +177,16 @@ def test_a_dry_run_counts_what_moves_and_touches_nothing(tmp_path, monkeypatch, 
     config = micro_config("missing", "run", mesh="8xcpu", fsdp=4, batch=16, micro_batch=1)
     plan = hydra_jax.dry_run(config)
     weights = state_shapes(config).weights
-    block = weights["blocks"][0]
-    hidden = sum(
-        layer["kernel"].size for part in ("mixer", "mlp") for layer in block[part].values() if isinstance(layer, dict)
-    )
-    split = hidden + weights["head"].size + weights["embedding"].size
+    hidden = [weight for path, weight in jax.tree.leaves_with_path(weights) if path[-1].key == "kernel"]
+    tables = weights["tables"]["vectors"]
+    split = sum(weight.size for weight in (*hidden, tables, weights["head"], weights["embedding"]))
     rest = sum(weight.size for weight in jax.tree.leaves(weights)) - split
     sent = {name: mib * 2**20 for name, mib in plan.sent_per_device_and_step_mib.items()}
-    assert sent["gathering weights"] == 2 * 4 * split * 3 / 4  # Two passes, in float32, on a ring of four.
-    # The targets' weights, the loss, the gate and the anomaly are summed too, and the norm over fsdp.
-    assert sent["summing gradients"] == sent["gathering weights"] + 4 * split / 4 + 8 * (rest + 4) * 7 / 8 + 8 * 3 / 4
+    gathered = 2 * 4 * split * 3 / 4  # Two passes, in float32, on a ring of four.
+    assert sent["gathering weights"] == gathered + 4 * len(tables) * 3 / 4  # And the size of each row's update.
+    # The targets' weights, the loss, the gate and the anomaly are summed too, and over fsdp the norm and NorMuon's means.
+    means = 1 + sum(weight.shape[1] for weight in hidden)
+    assert sent["summing gradients"] == gathered + 4 * split / 4 + 8 * (rest + 4) * 7 / 8 + 8 * means * 3 / 4
     assert plan.memory_per_device_gib["weights"] * 2**30 == 4 * (split / 4 + rest)
     assert (plan.tokens_per_step, plan.sharding["head"]) == (16 * 32, "[288, 16] -> [72, 16]")
 

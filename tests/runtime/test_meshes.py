@@ -21,9 +21,9 @@ import pytest
 from micro_run import as_flags, exact_metrics, load_state, micro_config, saved_steps
 
 import hydra_jax
-from hydra_jax.model.abstract import abstract_model
 from hydra_jax.runtime import compilation
 from hydra_jax.storage import checkpoints
+from hydra_jax.training.step import state_shapes
 
 STEPS = 14
 HOST = Path(__file__).parents[1] / "mesh_host.py"
@@ -148,8 +148,8 @@ def test_only_the_first_host_reports(relay):
 
 
 def test_the_compiled_step_moves_only_weights_and_their_gradients(relay):
-    """Each array that a collective gives has the size of a weight, of a part of one, or of one for Muon."""
-    sizes = {leaf.size for leaf in jax.tree.leaves(abstract_model(relay.config).shapes)}
+    """Each array that a collective gives has the size of a weight, of a part of one, or of the optimizer's state."""
+    sizes = {leaf.size for leaf in jax.tree.leaves(state_shapes(relay.config))}
     moves = re.findall(
         r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-\w+)[-\w]*\(", relay.program.read_text()
     )
@@ -158,4 +158,4 @@ def test_the_compiled_step_moves_only_weights_and_their_gradients(relay):
         for shape in re.findall(r"\[([\d,]*)]", result):
             size = math.prod(int(side) for side in shape.split(",") if side)
             assert size in (sizes if kind == "all-gather" else {1, *sizes, *(size // 4 for size in sizes)}), result
-    assert sum(kind == "all-gather" for _, kind in moves) == 6  # The four matrices of the layer, and the two tables.
+    assert sum(kind == "all-gather" for _, kind in moves) == 11  # Seven matrices, three lookups, and the rows' sizes.

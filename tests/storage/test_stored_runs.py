@@ -12,6 +12,7 @@ from micro_run import micro_config, read_metrics
 
 import hydra_jax
 from hydra_jax import HydraError
+from hydra_jax.config.earlier import first_preset, with_first_defaults
 from hydra_jax.model.abstract import abstract_model
 from hydra_jax.storage import reading
 from hydra_jax.storage.run_folder import FORMAT, read_record
@@ -62,6 +63,13 @@ def test_the_program_that_began_a_run_under_earlier_defaults_resumes_it_with_the
         assert read_record(run).config == dataclasses.replace(stored, steps=steps)
     with pytest.raises(HydraError, match=r"beta2 was 0\.95, is 0\.9\b"):
         hydra_jax.train(dataclasses.replace(program, optimizer=dataclasses.replace(program.optimizer, beta2=0.9)))
+
+
+@pytest.mark.parametrize("name", ["tiny", "440m"])
+def test_a_config_that_only_named_its_preset_keeps_the_settings_of_base(name):
+    stored = dataclasses.replace(first_preset("base"), preset=name, length=64)
+    assert with_first_defaults(hydra_jax.Config(preset=name, length=64), stored) == stored
+    assert with_first_defaults(hydra_jax.Config(preset=name, length=64, batch=2), stored).batch == 2
 
 
 @pytest.mark.parametrize(

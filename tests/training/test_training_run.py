@@ -168,7 +168,7 @@ def test_budgets_become_steps(finished_run, monkeypatch):
     config = dataclasses.replace(finished_run[0], steps=None)
     rest = ONE_DEVICE, Hosts()
     assert budget.steps_for(dataclasses.replace(config, tokens=10 * 128 + 1), *rest) == 11
-    parameters = parameter_count(config)
+    parameters = parameter_count(config.model)  # The backbone's.
     assert budget.steps_for(dataclasses.replace(config, tokens_per_parameter=128), *rest) == parameters
     monkeypatch.setattr(budget, "TIMING_SECONDS", 0)
     assert budget.steps_for(dataclasses.replace(config, seconds=1e-9), *rest) == 1
