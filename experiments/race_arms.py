@@ -18,7 +18,7 @@ class Size:
     """All that the runs share, but the data."""
 
     config: Config
-    """HYDRA's. The rivals take its model and recipe."""
+    """HYDRA's. The rivals take its backbone."""
     rival_batch: int
     """A whole pass has enough steps for a larger batch, whose tokens cost less."""
     share: float = 0.25
@@ -46,13 +46,14 @@ TOY = Size(
 
 
 def racers(size: Size) -> dict[str, Config]:
-    """HYDRA and its rivals. The last has the model and the recipe of version 1 of the defaults."""
+    """HYDRA and its rivals. The Transformer does better with the first recipe than with HYDRA's."""
     mamba, first = replace(size.config, no_htm=True, batch=size.rival_batch), first_preset("tiny")
+    earlier = replace(mamba, init=first.init, optimizer=first.optimizer)
     return {
         HYDRA: size.config,
         MAMBA: mamba,
-        TRANSFORMER: _transformer(mamba),
-        FIRST: replace(mamba, no_htm=False, init=first.init, memory=first.memory, optimizer=first.optimizer),
+        TRANSFORMER: _transformer(earlier),
+        FIRST: replace(earlier, no_htm=False, memory=first.memory),
     }
 
 

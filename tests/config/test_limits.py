@@ -62,7 +62,7 @@ def test_passes_are_the_fewest_equal_parts():
         for most in (1, 2, 5, 16, 10**30):
             fewest = next(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= most)
             assert preset("tiny", batch=rows, micro_batch=most).passes == fewest
-    assert preset("tiny", batch=10**9 + 7, length=1).passes == 10**9 + 7  # A prime.
+    assert preset("tiny", batch=499_999_993, length=1).passes == 499_999_993  # A prime.
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import dataclasses
 import itertools
 import json
 import math
+import string
 import sys
 import tracemalloc
 
@@ -26,7 +27,7 @@ from hydra_jax.training.validation import validate
 from pallas_kernels import backends
 
 # Each half is longer than a row of 32 and than the pointer's window, so only a carried HTM sees the repeat.
-REPEATED = shuffled_words(20) * 2
+REPEATED = (string.ascii_uppercase + string.digits + "!?") * 2
 DOCUMENTS = [
     *["the state carries", "記憶 🙂 naïve", "", "<|bos|> stays text", "Привет\x00", "a"],
     *[REPEATED, shuffled_words(60, 1), "q" * 31, "q" * 32, "q" * 33, "z" * 64],
