@@ -184,7 +184,7 @@ def test_a_dry_run_counts_what_moves_and_touches_nothing(tmp_path, monkeypatch, 
     sent = {name: mib * 2**20 for name, mib in plan.sent_per_device_and_step_mib.items()}
     gathered = 2 * 4 * split * 3 / 4  # Two passes, in float32, on a ring of four.
     assert sent["gathering weights"] == gathered + 4 * len(tables) * 3 / 4  # And the size of each row's update.
-    # The targets' weights, the loss, the gate and the anomaly are summed too, and over fsdp the norm and NorMuon's means.
+    # The targets' weights, the loss, the gate and the anomaly are summed too; over fsdp, the norm and NorMuon's means.
     means = 1 + sum(weight.shape[1] for weight in hidden)
     assert sent["summing gradients"] == gathered + 4 * split / 4 + 8 * (rest + 4) * 7 / 8 + 8 * means * 3 / 4
     assert plan.memory_per_device_gib["weights"] * 2**30 == 4 * (split / 4 + rest)
