@@ -3,7 +3,7 @@
 import logging
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -154,14 +154,28 @@ class Batches(ReadAhead):
         return Batch(*super().__next__())
 
 
-def _check_sizes(corpus: Corpus, tokenizer: Tokenizer, length: int, per_step: int, steps: int) -> None:
+class SourceUse(NamedTuple):
+    name: str
+    tokens: int
+    is_exact: bool
+    """Whether `tokens` was counted, and not estimated from a glimpse."""
+    epochs: float
+
+
+def expected_use(corpus: Corpus, tokenizer: Tokenizer, per_step: int, steps: int) -> Iterator[SourceUse]:
+    """How large each source is, and how many times `steps` of `per_step` tokens will read it."""
     shares = corpus._blend.mean_shares(max(1, steps))
     for source, (texts, part), share in zip(corpus._sources, corpus._glimpses, shares, strict=True):
         tokens = round(len(tokenizer.encode_documents(texts)) / part)
-        if part > 0.999 and tokens < length:
-            raise DataError(f"{source.name} has {tokens} tokens to train on, less than one row of {length}. Add text.")
-        if (epochs := share * per_step * steps / tokens) > _MAX_QUIET_EPOCHS:
+        yield SourceUse(source.name, tokens, part > 0.999, share * per_step * steps / max(tokens, 1))
+
+
+def _check_sizes(corpus: Corpus, tokenizer: Tokenizer, length: int, per_step: int, steps: int) -> None:
+    for name, tokens, is_exact, epochs in expected_use(corpus, tokenizer, per_step, steps):
+        if is_exact and tokens < length:
+            raise DataError(f"{name} has {tokens} tokens to train on, less than one row of {length}. Add text.")
+        if epochs > _MAX_QUIET_EPOCHS:
             log.warning(
                 "This run will repeat %s (about %s tokens) about %.1f times; past %d, repeats teach less and less.",
-                *(source.name, f"{tokens:,}", epochs, _MAX_QUIET_EPOCHS),
+                *(name, f"{tokens:,}", epochs, _MAX_QUIET_EPOCHS),
             )

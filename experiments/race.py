@@ -33,6 +33,7 @@ def parse_arguments(argv):
     parser.add_argument("--seeds", type=int, default=2, help="timed runs of each arm")
     parser.add_argument("--no-variants", action="store_true", help="do not measure what each part is worth")
     parser.add_argument("--tune-only", action="store_true", help="stop before the runs that need an idle machine")
+    parser.add_argument("--long", action="store_true", help="for a large corpus: no tuning, and no third rival")
     parser.add_argument("--toy", action="store_true", help="a size that only shows that everything works")
     arguments = parser.parse_args(argv)
     if arguments.seeds < 1:
@@ -71,20 +72,22 @@ def race(arguments):
     tokens = timed_run.count_tokens(corpus, size.config.model.vocab_size, size.train_bytes)
     seeds = range(TUNING_SEED + 1, TUNING_SEED + 1 + arguments.seeds)
 
-    with Runs(racers(size), tokens, results) as runs:
+    arms = {name: arm for name, arm in racers(size).items() if not (arguments.long and name == FIRST)}
+    with Runs(arms, tokens, results) as runs:
 
         def tuned(name):
             first, share = runs.arms[name].optimizer.learning_rate, size.share if name == HYDRA else 1.0
-            # The earlier recipe runs as it was released.
-            return first if name == FIRST else tune(lambda rate: runs("tuning", name, rate, TUNING_SEED, share), first)
+            if arguments.long or name == FIRST:  # The first recipe runs as it was released.
+                return first
+            return tune(lambda rate: runs("tuning", name, rate, TUNING_SEED, share), first)
 
         rates = runs.together(tuned)
         if arguments.tune_only:
             return "".join(f"{name}: learning rate {rate:.2g}\n" for name, rate in rates.items())
         for seed in seeds:
-            targets = [runs("race", name, rates[name], seed, 1.0)["bpb"] for name in RIVALS]
+            targets = [runs("race", name, rates[name], seed, 1.0)["bpb"] for name in RIVALS if name in arms]
             climb(lambda share, seed=seed: runs("race", HYDRA, rates[HYDRA], seed, share), size.share, targets)
-    race_handicaps.measure(racers(size), arguments.official, results)
+    race_handicaps.measure(arms, arguments.official, results)
     if not arguments.no_variants:
         race_report.write(results)
         with Runs(variants(size), tokens, results) as runs:

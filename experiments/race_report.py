@@ -45,13 +45,17 @@ def _matched(name: str, results: Results) -> list[tuple[float, float, float | No
     ]
 
 
+def _rivals(results: Results) -> list[str]:
+    return [name for name in RIVALS if results.find(phase="race", arm=name)]
+
+
 def _label(name: str, results: Results) -> str:
     return name + HANDICAPS[name] if results.find(phase="handicap", arm=name) else name
 
 
 def _race(results: Results) -> str:
     rows = []
-    for name in RIVALS:
+    for name in _rivals(results):
         bpb, theirs, ours = zip(*_matched(name, results), strict=True)
         outcome = ["not in one pass", ""]
         if None not in ours:
@@ -89,7 +93,7 @@ def _plot(results: Results) -> Figure:
     rungs = [[run for run in ladder if run["share"] == share] for share in sorted({run["share"] for run in ladder})]
     means = ([statistics.fmean(run[key] for run in rung) for rung in rungs] for key in ("seconds", "bpb"))
     axes.plot(*means, "o-", color="black", label="HYDRA: each point is a whole schedule")
-    for name in RIVALS:
+    for name in _rivals(results):
         bpb, theirs, ours = zip(*_matched(name, results), strict=True)
         level, seconds = statistics.fmean(bpb), statistics.fmean(theirs)
         (point,) = axes.plot(seconds, level, "s", label=_label(name, results))

@@ -25,7 +25,8 @@ def first_preset(name: Preset) -> Config:
         decay=0.6 if name == "tiny" else 0.4,
         final_rate=0.0,
     )
-    return preset(name, init="mamba", memory=HTM_ONLY, optimizer=optimizer)
+    budget = 0.8 if name == "tiny" else 20.0
+    return preset(name, init="mamba", memory=HTM_ONLY, optimizer=optimizer, tokens_per_parameter=budget)
 
 
 def with_first_defaults(config: Config, stored: Config) -> Config:

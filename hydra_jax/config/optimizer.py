@@ -48,5 +48,5 @@ class OptimizerConfig:
 
 
 def learning_rate_for(width: int) -> float:
-    """The presets' peak learning rate, to two digits. The rule fits the best rates at widths 256 and 512."""
-    return float(f"{6e-3 * (256 / width) ** 0.75:.2g}")
+    """The presets' peak learning rate, to two digits. It fits the best rates at widths 128, 256 and 512."""
+    return float(f"{6e-3 * (256 / max(width, 256)) ** 0.75:.2g}")

@@ -194,7 +194,7 @@ def _large(*, width: int, batch: int, micro_batch: int) -> dict[str, Any]:
 # Where each preset differs from the fields' defaults.
 _PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {
-        "tokens_per_parameter": 0.8,
+        "tokens_per_parameter": 0.66,  # One pass over the sample.
         "length": 256,
         "batch": 8,
         "loss_chunk": 512,

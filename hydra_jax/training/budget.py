@@ -1,6 +1,7 @@
 """Turns a budget into a number of steps."""
 
 import contextlib
+import logging
 import math
 import time
 
@@ -10,6 +11,8 @@ import numpy as np
 from hydra_jax.config import Config
 from hydra_jax.config.checks import check
 from hydra_jax.config.limits import MAX_STEPS
+from hydra_jax.data import Corpus, Tokenizer
+from hydra_jax.data.batches import expected_use
 from hydra_jax.htm.switch import htm_of
 from hydra_jax.model.abstract import Shape
 from hydra_jax.model.size import parameter_count
@@ -21,6 +24,9 @@ from hydra_jax.training import capacity, synthetic
 from hydra_jax.training.feed import StepInputs, feed
 from hydra_jax.training.step import initial_state, lower_step
 
+log = logging.getLogger(__name__)
+
+MAX_QUIET_REPEATS = 0.15
 TIMING_SECONDS = 2.0
 MAX_TIMED_PERIOD = 256
 
@@ -47,6 +53,18 @@ def counted_steps(config: Config) -> int:
     expected = f"at most {most:.3g} for this model and batch, which is {MAX_STEPS:,} steps"
     check(config, "", "tokens_per_parameter", config.tokens_per_parameter <= most, expected)
     return max(1, math.ceil(config.tokens_per_parameter * parameters / config.tokens_per_step))
+
+
+def warn_if_tables_see_repeats(config: Config, corpus: Corpus, tokenizer: Tokenizer, steps: int) -> None:
+    if config.memories.tables:
+        uses = list(expected_use(corpus, tokenizer, config.tokens_per_step, steps))
+        repeated = sum(use.tokens * max(use.epochs - 1, 0) for use in uses) / (config.tokens_per_step * steps)
+        if repeated > MAX_QUIET_REPEATS:
+            log.warning(
+                "About %.0f%% of this run's tokens are repeats, which the tables learn by heart. "
+                "A new run with --memory.no-tables, or with more text, may score better.",
+                100 * repeated,
+            )
 
 
 def _seconds_per_step(config: Config, placement: Placement, hosts: Hosts) -> float:

@@ -61,6 +61,7 @@ def open_run(
     if run is not None:
         run = run._replace(record=record)
         _store_resumed(run, display) if done else _store_new(run)
+        budget.warn_if_tables_see_repeats(run.config, run.corpus, run.tokenizer, record.steps)
     hosts.barrier()
     run = run or _follow(folder, record, done, source and Path(source))
     hosts.barrier()

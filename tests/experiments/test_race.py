@@ -47,6 +47,13 @@ def test_the_race_finds_the_seconds_to_each_rivals_loss_and_resumes(trained, mic
     assert capsys.readouterr().out == text
 
 
+def test_a_long_race_trains_only_the_first_two_rivals_and_tunes_nothing(trained, micro_corpus, tmp_path, capsys):
+    race.main(["--toy", "--long", "--seeds", "1", "--no-variants", "--data", str(micro_corpus), "--out", str(tmp_path)])
+    assert [(name, seed) for name, _, seed, _ in trained if name != HYDRA] == [(MAMBA, 1), (TRANSFORMER, 1)]
+    assert f"| {MAMBA} | 1.400 | 100.0 | 25.0 | 4.00x |" in (text := capsys.readouterr().out)
+    assert FIRST not in text
+
+
 @pytest.mark.parametrize(("best", "found", "runs"), [(0, 0, 3), (-1, -1, 4), (2, 2, 5), (9, 3, 5)])
 def test_tuning_goes_on_while_the_best_rate_is_at_an_end(best, found, runs):
     rates = []

@@ -72,6 +72,7 @@ def test_a_budget_that_repeats_a_subset_is_warned_of_before_the_first_step(hub, 
     warned = [name for name in SUBSETS if any(name in line and "will repeat" in line for line in caplog.messages)]
     assert "Multiple-Choice" in warned
     assert "Unconditional-Algorithmic" not in warned
+    assert "--memory.no-tables" in caplog.text
 
 
 @pytest.mark.parametrize("where", ["file", "hub"])

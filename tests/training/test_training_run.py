@@ -177,6 +177,15 @@ def test_budgets_become_steps(finished_run, monkeypatch):
     assert budget.steps_for(dataclasses.replace(config, seconds=3600), *rest) == 3
 
 
+@pytest.mark.parametrize(("passes", "tables", "said"), [(1, True, ""), (2, True, "About 50% of"), (2, False, "")])
+def test_a_run_whose_tables_would_see_repeats_is_warned_of(finished_run, caplog, passes, tables, said):
+    config = dataclasses.replace(finished_run[0], memory=hydra_jax.MemoryConfig(tables=tables))
+    corpus, tokenizer = hydra_jax.data.open_corpus(config), hydra_jax.load(config.out).tokenizer
+    steps = passes * len(tokenizer.encode_documents(corpus.sample(10**9))) // config.tokens_per_step
+    budget.warn_if_tables_see_repeats(config, corpus, tokenizer, steps)
+    assert "".join(caplog.messages)[:12] == said
+
+
 def test_other_settings_are_refused_by_name_and_nothing_changes(copied_run):
     def contents():
         return {path: path.read_bytes() for path in Path(copied_run.out).rglob("*") if path.is_file()}
