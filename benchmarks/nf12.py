@@ -56,7 +56,8 @@ def main() -> None:
         packed, packing = timed(repeats, nf12.pack, bits)
         unpacked, unpacking = timed(repeats, nf12.unpack, packed, bits.shape)
         np.testing.assert_array_equal(unpacked, bits)
-        totals[name] = totals.get(name, 0) + np.array([bits.nbytes, packed.nbytes, packing, unpacking])
+        size = min(packed.nbytes, bits.nbytes)  # An export keeps a matrix that would not shrink as it is.
+        totals[name] = totals.get(name, 0) + np.array([bits.nbytes, size, packing, unpacking])
 
     print(f"{'matrices':<10} {'bf16 MB':>8} {'NF12':>7} {'pack MB/s':>10} {'unpack MB/s':>12}")
     for name, (plain, size, packing, unpacking) in (totals | {"all": sum(totals.values())}).items():

@@ -10,6 +10,7 @@ from hydra_jax.config.settings import Config, Preset, preset
 DEFAULTS = 2
 """The version of today's defaults. A run records the one under which it began."""
 
+_NESTED = "model", "optimizer", "htm"
 _FIRST_RATES = {"tiny": 6e-3, "base": 3e-3, "440m": 2e-3, "880m": 1.5e-3, "1.5b": 1e-3}
 
 
@@ -33,10 +34,15 @@ def with_first_defaults(config: Config, stored: Config) -> Config:
     """`config`, with the stored run's value wherever both have only the default of their release.
 
     A program that builds its own `OptimizerConfig` gets that class's defaults, which are `base`'s, in any preset.
-    And `Config(preset=name)` then gave `base`'s settings, whatever the name.
+    And `Config(preset=name)` then gave `base`'s settings, whatever the name: such a run has one of its
+    nested configs.
     """
-    for then, today in ((config.preset, config.preset), ("base", "base"), ("base", config.preset)):
-        config = _keep(config, stored, first_preset(then), preset(today))
+    name = config.preset
+    for each in (name, "base"):
+        config = _keep(config, stored, first_preset(each), preset(each))
+    base = first_preset("base")
+    if any(getattr(config, part) != getattr(stored, part) == getattr(base, part) for part in _NESTED):
+        config = _keep(config, stored, base, preset(name))
     return config
 
 

@@ -1,6 +1,7 @@
 """The language model and its one forward pass: an embedding, pre-norm blocks, a head and the memories."""
 
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -164,7 +165,8 @@ class LanguageModel(nnx.Module):
         if state is not None:
             seen = jnp.minimum(positions[:, -1] + 1, 2**30)
             state = State(tuple(layers), state.regions, cache, history[:, -HISTORY:], seen)
-        return Output(features, Mixtures(pointing, self.mixture(features, recalled)), recalled, state)
+        votes = None if recalled is None else self.readout(features, recalled)
+        return Output(features, Mixtures(pointing, votes), recalled, state)
 
     def initial_state(self, rows: int) -> State:
         """The state before any token."""
@@ -226,6 +228,8 @@ class LanguageModel(nnx.Module):
 
     def mixture(self, features: Float[Array, "*tokens width"], recalled: htm.Recall | None) -> htm.Mixture | None:
         """How the gate splits each position's probability between the head and the votes."""
+        if self.pointer is not None:
+            warnings.warn("`mixture` leaves out this model's pointer. Use the mixture of `forward`.", stacklevel=2)
         return None if recalled is None else self.readout(features, recalled)
 
     def logits(

@@ -23,7 +23,7 @@ def check_fits(config: Config, placement: Placement) -> None:
     needs = {
         # In float32, with at least one moment of the optimizer.
         "The model": (8 * parameter_count(config) // placement.shape[1], "the --model sizes"),
-        "The memory's tables": (8 * table_parameters(config) // placement.shape[1], "--memory.table-rows"),
+        "The phrase memory": (8 * table_parameters(config) // placement.shape[1], "--memory.table-rows"),
         "A batch": (tokens * (4 + per_token), "--batch or --length"),
         "A pass": (in_pass * model.layers * model.width * item, "--micro-batch or --length"),
         "The loss": (min(in_pass, config.loss_chunk // 2) * model.vocab_size * item, "--loss-chunk"),

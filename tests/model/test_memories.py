@@ -89,6 +89,11 @@ def test_features_carries_the_input_memories_in_its_states(model):
     np.testing.assert_allclose(np.hstack([first, second]), features(model, BATCH.inputs, BATCH.starts)[0], atol=2e-5)
 
 
+def test_a_mixture_without_the_pointer_is_warned_of(model):
+    with pytest.warns(UserWarning, match="leaves out this model's pointer"):
+        model.mixture(np.zeros((1, MODEL.width)), None)
+
+
 def test_the_pointer_votes_for_what_followed_the_matching_position_within_its_window():
     layer = pointer.Pointer(8, 4, rngs=nnx.Rngs(0))
     layer.key.kernel[...] *= 0

@@ -82,6 +82,21 @@ def test_a_run_that_starts_from_a_stored_model_keeps_its_parts(source, tmp_path,
         assert jax.tree.map(np.shape, abstract_model(job.run.config).shapes) == wanted
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"), [("tiny", {"dtype": "bfloat16", "loss_chunk": 8192}), ("1.5b", {"micro_batch": 16})]
+)
+def test_a_setting_that_only_happens_to_be_bases_is_not_kept(name, changes):
+    stored = dataclasses.replace(first_preset(name), **changes)
+    assert with_first_defaults(hydra_jax.preset(name), stored) == first_preset(name)
+
+
+def test_a_run_from_an_export_may_not_drop_its_input_memories(tmp_path, micro_corpus):
+    source = FIXTURES / "export_format_2/safetensors"
+    config = hydra_jax.preset("tiny", data=micro_corpus, out=tmp_path / "run", init_from=source, no_htm=True)
+    with pytest.raises(HydraError, match="--no-htm is False there, not True"):
+        hydra_jax.train(config)
+
+
 def test_a_newer_format_is_refused_by_name(run):
     path = run / "checkpoints/24/record/data.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
