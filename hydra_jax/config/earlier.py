@@ -47,8 +47,8 @@ def with_first_defaults(config: Config, stored: Config) -> Config:
 
 
 def _keep(asked: Any, stored: Any, then: Any, today: Any) -> Any:
-    if not dataclasses.is_dataclass(asked):
+    if not dataclasses.is_dataclass(type(asked)):
         return stored if (stored, asked) == (then, today) else asked
     names = (field.name for field in dataclasses.fields(asked))
     kept = {name: _keep(*(getattr(each, name) for each in (asked, stored, then, today))) for name in names}
-    return type(asked)(**kept)
+    return dataclasses.replace(asked, **kept)
