@@ -165,8 +165,7 @@ class LanguageModel(nnx.Module):
         if state is not None:
             seen = jnp.minimum(positions[:, -1] + 1, 2**30)
             state = State(tuple(layers), state.regions, cache, history[:, -HISTORY:], seen)
-        votes = None if recalled is None else self.readout(features, recalled)
-        return Output(features, Mixtures(pointing, votes), recalled, state)
+        return Output(features, Mixtures(pointing, self._votes(features, recalled)), recalled, state)
 
     def initial_state(self, rows: int) -> State:
         """The state before any token."""
@@ -230,6 +229,9 @@ class LanguageModel(nnx.Module):
         """How the gate splits each position's probability between the head and the votes."""
         if self.pointer is not None:
             warnings.warn("`mixture` leaves out this model's pointer. Use the mixture of `forward`.", stacklevel=2)
+        return self._votes(features, recalled)
+
+    def _votes(self, features: Float[Array, "*tokens width"], recalled: htm.Recall | None) -> htm.Mixture | None:
         return None if recalled is None else self.readout(features, recalled)
 
     def logits(

@@ -83,6 +83,7 @@ def test_the_rivals_have_the_backbones_size_and_no_memory():
     arms = race_arms.racers(MEDIUM)
     assert arms[MAMBA].no_htm and arms[TRANSFORMER].no_htm
     assert arms[MAMBA].optimizer == arms[HYDRA].optimizer
+    assert arms[TRANSFORMER].optimizer == arms[FIRST].optimizer
     assert parameter_count(arms[TRANSFORMER]) == pytest.approx(parameter_count(arms[MAMBA]), rel=0.01)
 
 
