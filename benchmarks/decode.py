@@ -4,7 +4,7 @@
 
 Our step's time covers the whole op, from the raw projection. The official one gets its norms and activations ready
 made, is autotuned, and is not charged for Python. A step's bandwidth counts one read and one write of the float32
-matrix state and nothing else. The model has random weights and its memory, and its time covers `generate_tokens`.
+matrix state and nothing else. The model has random weights and its memories, and its time covers `generate_tokens`.
 """
 
 import argparse
@@ -124,7 +124,9 @@ def print_steps(arguments):
 
 
 def random_model(config, backend):
-    module = LanguageModel(config.model, config.branch, dtype="bfloat16", backend=backend, rngs=nnx.Rngs(0))
+    module = LanguageModel(
+        config.model, config.branch, dtype="bfloat16", backend=backend, memories=config.memories, rngs=nnx.Rngs(0)
+    )
     pooler = config.branch.pooler
     codes = np.random.default_rng(0).integers(pooler.columns, size=(config.model.vocab_size, pooler.groups))
     module.codes = nnx.data(jnp.asarray(codes, jnp.uint8))

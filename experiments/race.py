@@ -15,12 +15,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The arms' processes share the GPU.
 
 from experiments import race_handicaps, race_report, timed_run
-from experiments.race_arms import FIRST, HYDRA, MEDIUM, RIVALS, TOY, racers, variants
+from experiments.race_arms import FIRST, HYDRA, MEDIUM, RIVALS, TOY, racers, removals, variants
 from experiments.race_runs import Runs
 from experiments.results import Results, best_rate, devices, print_or_exit
 from hydra_jax import data
 
 TUNING_SEED, RATE_STEP, MOST_RATES = 0, 1.6, 5
+LONG_TOKENS = 6104 * 2**15  # 200M, in whole steps.
 RUNGS = tuple(2 ** (-rung / 2) for rung in range(13))
 """The shares of a pass that HYDRA may take, from the largest down."""
 
@@ -33,7 +34,7 @@ def parse_arguments(argv):
     parser.add_argument("--seeds", type=int, default=2, help="timed runs of each arm")
     parser.add_argument("--no-variants", action="store_true", help="do not measure what each part is worth")
     parser.add_argument("--tune-only", action="store_true", help="stop before the runs that need an idle machine")
-    parser.add_argument("--long", action="store_true", help="for a large corpus: no tuning, and no third rival")
+    parser.add_argument("--long", action="store_true", help="200M tokens, with no tuning and no third rival")
     parser.add_argument("--toy", action="store_true", help="a size that only shows that everything works")
     arguments = parser.parse_args(argv)
     if arguments.seeds < 1:
@@ -70,6 +71,7 @@ def race(arguments):
     results = Results(arguments.out, dataclasses.asdict(size) | {"data": corpus.identity, "device": devices()})
     size = dataclasses.replace(size, config=dataclasses.replace(size.config, data=arguments.data))
     tokens = timed_run.count_tokens(corpus, size.config.model.vocab_size, size.train_bytes)
+    tokens = min(tokens, LONG_TOKENS) if arguments.long else tokens
     seeds = range(TUNING_SEED + 1, TUNING_SEED + 1 + arguments.seeds)
 
     arms = {name: arm for name, arm in racers(size).items() if not (arguments.long and name == FIRST)}
@@ -90,7 +92,7 @@ def race(arguments):
     race_handicaps.measure(arms, arguments.official, results)
     if not arguments.no_variants:
         race_report.write(results)
-        with Runs(variants(size), tokens, results) as runs:
+        with Runs(removals(size) if arguments.long else variants(size), tokens, results) as runs:
             for name in runs.arms:
                 runs("variant", name, rates[HYDRA], seeds[0], size.share)
     return race_report.write(results)

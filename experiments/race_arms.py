@@ -57,8 +57,8 @@ def racers(size: Size) -> dict[str, Config]:
     }
 
 
-def variants(size: Size) -> dict[str, Config]:
-    """HYDRA with one thing changed."""
+def removals(size: Size) -> dict[str, Config]:
+    """HYDRA without one part."""
     config = size.config
 
     def without(*parts: str) -> Config:
@@ -71,9 +71,12 @@ def variants(size: Size) -> dict[str, Config]:
         "No vote as input": without("vote_input"),
         "No previous token": without("previous_token"),
         "No shortcuts": without("shortcuts"),
-        "A Transformer as backbone": _transformer(config),
-        BACKBONE_EXPORT: config,
     }
+
+
+def variants(size: Size) -> dict[str, Config]:
+    """HYDRA with one thing changed."""
+    return removals(size) | {"A Transformer as backbone": _transformer(size.config), BACKBONE_EXPORT: size.config}
 
 
 def _transformer(config: Config) -> Config:

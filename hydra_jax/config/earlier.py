@@ -27,7 +27,8 @@ def first_preset(name: Preset) -> Config:
         final_rate=0.0,
     )
     budget = 0.8 if name == "tiny" else 20.0
-    return preset(name, init="mamba", memory=HTM_ONLY, optimizer=optimizer, tokens_per_parameter=budget)
+    recipe = {"init": "mamba", "sampled_softmax": 0.0, "optimizer": optimizer}
+    return preset(name, memory=HTM_ONLY, tokens_per_parameter=budget, **recipe)
 
 
 def with_first_defaults(config: Config, stored: Config) -> Config:

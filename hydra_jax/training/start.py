@@ -12,10 +12,10 @@ from hydra_jax.base.paths import expand
 from hydra_jax.config import Config, differences, from_dict
 from hydra_jax.config.checks import flag
 from hydra_jax.config.earlier import DEFAULTS, with_first_defaults
-from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.data import Corpus, Tokenizer, make_tokenizer, open_corpus
 from hydra_jax.htm.switch import htm_of
 from hydra_jax.model.abstract import abstract_model
+from hydra_jax.model.language_model import INPUT_MEMORIES
 from hydra_jax.reporting.display import Display
 from hydra_jax.runtime.hosts import Hosts
 from hydra_jax.runtime.sharding import Placement
@@ -112,7 +112,7 @@ def _begin(config: Config, folder: Path, display: Display, holds: ExitStack) -> 
             shape = dataclasses.replace(config, model=given.model, htm=given.branch or config.htm)
             if given.has_memory:
                 shape = dataclasses.replace(shape, memory=dataclasses.replace(given.memories, htm=bool(given.branch)))
-            if given.memories != HTM_ONLY:  # Only the HTM alone can be left out at no cost to the backbone.
+            if given.weights.keys() & (INPUT_MEMORIES | {"pointer"}):  # Only the HTM can go at no cost to the rest.
                 shape = dataclasses.replace(shape, no_htm=False)
             config = run_folder.inherit(shape, config, source)
             if given.tokenizer is None and config.tokenizer is None:

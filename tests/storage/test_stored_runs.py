@@ -13,6 +13,7 @@ from micro_run import micro_config, read_metrics
 import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.config.earlier import first_preset, with_first_defaults
+from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.model.abstract import abstract_model
 from hydra_jax.storage import reading
 from hydra_jax.storage.run_folder import FORMAT, read_record
@@ -95,6 +96,16 @@ def test_a_run_from_an_export_may_not_drop_its_input_memories(tmp_path, micro_co
     config = hydra_jax.preset("tiny", data=micro_corpus, out=tmp_path / "run", init_from=source, no_htm=True)
     with pytest.raises(HydraError, match="--no-htm is False there, not True"):
         hydra_jax.train(config)
+
+
+def test_a_run_from_an_export_with_the_htm_alone_may_drop_it(tmp_path, micro_corpus):
+    memory = dataclasses.replace(HTM_ONLY, table_rows=96)
+    source = micro_config(micro_corpus, tmp_path / "source", steps=1, memory=memory)
+    hydra_jax.train(source)
+    export = hydra_jax.export(source.out, tmp_path / "export")
+    config = hydra_jax.preset("tiny", data=micro_corpus, out=tmp_path / "run", init_from=export, no_htm=True, steps=1)
+    with open_job(config) as job:
+        assert job.run.config.no_htm
 
 
 def test_a_newer_format_is_refused_by_name(run):
