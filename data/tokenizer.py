@@ -29,6 +29,8 @@ DECLARED_FORMAT = 2  # Only for a tokenizer from elsewhere that needs it, so tha
 # A run of a million spaces overflows the regex engine in both libraries, and training is quadratic in a word's length.
 _ENCODE_CHARS = 1 << 16
 _TRAIN_CHARS = 1 << 12
+# The start of rustbpe's pattern. In one group with no possessives it matches the same, and faster: as one automaton.
+_WORDS = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]"
 
 
 class Tokenizer:
@@ -158,8 +160,7 @@ class Tokenizer:
                 f"encode takes one string, not {type(text).__name__}. Decode bytes first, and give a list of "
                 "strings to encode_documents."
             )
-        ids: list[int] = self.encode_documents([text])[1:].tolist()
-        return ids
+        return list(self.encode_documents([text])[1:].tolist())
 
     def encode_documents(self, documents: Iterable[str]) -> NDArray[np.int32]:
         """The documents end to end, each after a BOS. Other threads run meanwhile."""
@@ -187,8 +188,7 @@ class _Tiktoken:
     def __init__(self, stored: dict[str, Any]) -> None:
         tokens = [base64.b64decode(token) for token in stored["tokens"]]
         self.pieces = tokens + [b""] * (stored["size"] - len(tokens))
-        self.bos_id: int = stored["size"] - 1
-        self.eos_id = self.bos_id
+        self.bos_id = self.eos_id = int(stored["size"]) - 1
         self._pattern, self._ranks = stored["pattern"], {token: rank for rank, token in enumerate(tokens)}
         self._local = threading.local()  # Threads that share an encoding contend for its regex's scratch space.
 
@@ -210,8 +210,8 @@ class _Tiktoken:
 
     def _run(self, text: str, special: set[str]) -> NDArray[np.uint32]:
         if not hasattr(self._local, "encoding"):
+            pattern = self._pattern.replace(_WORDS, f"(?:{_WORDS})".replace("?+", "?").replace("++", "+"))
             self._local.encoding = tiktoken.Encoding(
-                "hydra", pat_str=self._pattern, mergeable_ranks=self._ranks, special_tokens={BOS: self.bos_id}
+                "hydra", pat_str=pattern, mergeable_ranks=self._ranks, special_tokens={BOS: self.bos_id}
             )
-        encoding: tiktoken.Encoding = self._local.encoding
-        return encoding.encode_to_numpy(text, allowed_special=special, disallowed_special=())
+        return np.asarray(self._local.encoding.encode_to_numpy(text, allowed_special=special, disallowed_special=()))
