@@ -16,10 +16,12 @@ from hydra_jax.model.roles import narrowed
 from hydra_jax.runtime.compilation import REPEATABLE
 
 PIECES = (64, 256, 1024)  # The only lengths that a prefill compiles for.
+EXACT_PIECES = (1, 8, *PIECES)  # For the middle of a document, where there can be no padding.
 MAX_ROWS = 128
 MAX_PIECE_TOKENS = 1 << 16  # In all the rows of one piece, which sets a prefill's memory.
 FREE_PADDING = 1 << 13  # Reading this many tokens costs less than another batch would.
 MAX_BLOCK = 128
+WATCHED_BLOCK = 8  # Tokens between looks at the text, to print it or to find a stop string.
 NO_TOKEN = -1
 DECODING = REPEATABLE | {
     # With one row, this pass would take each projection from cuBLAS and make it two slow elementwise kernels.
@@ -69,7 +71,14 @@ def generate(
     if not prompts or not count:
         return
     model = narrowed(model, model.dtype)
-    context, ended = prefill(model, prompts, bos), np.zeros(len(prompts), bool)
+    yield from decode(model, prefill(model, prompts, bos), count, sampler, bos=bos, ends=ends, block=block)
+
+
+def decode(
+    model: LanguageModel, context: Context, count: int, sampler: Sampler, *, bos: int, ends: tuple[int, int], block: int
+) -> Iterator[NDArray[np.int32]]:
+    """`generate`, from a context, whose arrays it uses up."""
+    ended = np.zeros(len(context.token), bool)
     for first in range(0, count, block):
         size = min(block, count - first)
         context, new = _decode(model, context, sampler, ended, bos, ends, first, size)
@@ -93,6 +102,18 @@ def prefill(model: LanguageModel, prompts: Sequence[NDArray[np.int32]], bos: int
     return context
 
 
+def extended(model: LanguageModel, context: Context, ids: Sequence[int], bos: int) -> Context:
+    """A copy of a context of one row, with `ids` after its newest token."""
+    tokens = np.array([[context.token.item(), *ids]], np.int32)
+    starts = np.hstack([[[context.start.item()]], tokens[:, 1:] == bos])
+    context, done = _copy(Context(tokens[:, -1], starts[:, -1], context.state)), 0  # type: ignore[arg-type]
+    while done < len(ids):
+        size = max(size for size in EXACT_PIECES if size <= len(ids) - done)
+        context = _read(model, context, tokens[:, done : done + size], starts[:, done : done + size])
+        done += size
+    return context
+
+
 def _pieces(length: int) -> list[int]:
     """The sizes in which all but the last token of a prompt are read."""
     whole, rest = divmod(length - 1, PIECES[-1])
@@ -108,6 +129,12 @@ def step(model: LanguageModel, context: Context) -> tuple[Float[Array, "rows voc
 @jax.jit(keep_unused=True)  # So that the context lies where the model does.
 def _begin(model: LanguageModel, token: Int[Array, " rows"], start: Bool[Array, " rows"]) -> Context:
     return Context(token, start, model.initial_state(len(token)))
+
+
+@jax.jit
+def _copy(context: Context) -> Context:
+    copy: Context = jax.tree.map(jnp.copy, context)
+    return copy
 
 
 @jax.jit(donate_argnames="context", compiler_options=REPEATABLE)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
@@ -14,12 +15,11 @@ from hydra_jax.base.errors import HydraError
 from hydra_jax.data import Tokenizer
 from hydra_jax.data.text import strings
 from hydra_jax.inference import evaluation, generation, memory_trace
+from hydra_jax.inference.context import Context
 from hydra_jax.inference.continuation import continuations
 from hydra_jax.inference.sampling import Sampler
 from hydra_jax.model import LanguageModel
 from hydra_jax.runtime.compilation import REPEATABLE
-
-WATCHED_BLOCK = 8  # Tokens between looks at the text, to print it or to find a stop string.
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -118,6 +118,10 @@ class TrainedModel:
             new.update(zip(rows, np.hstack([np.empty((len(rows), 0), np.int32), *blocks]).tolist(), strict=True))
         return [new[row] for row in range(len(ids))]
 
+    def context(self, path: str | os.PathLike[str] | None = None) -> Context:
+        """One document that grows, at the cost of its new tokens only: an empty one, or the one saved at `path`."""
+        return Context(self, path)
+
     def trace_memory(self, text: str) -> memory_trace.MemoryTrace:
         """What the memory sees, recalls and saves at each token of one document. Each new length compiles."""
         if self.module.branch is None:
@@ -154,7 +158,7 @@ class TrainedModel:
             raise HydraError("A stop string must not be empty, or it would end every text at once. Leave it out.")
         encoded = ([bos, *tokenizer.encode(prompt)] for prompt in strings(prompts, "prompts"))
         ids = [self._ids(prompt, "Each prompt", ["length"]) for prompt in encoded]
-        block = WATCHED_BLOCK if streaming or stop else generation.MAX_BLOCK
+        block = generation.WATCHED_BLOCK if streaming or stop else generation.MAX_BLOCK
         for rows, blocks in self._batches(ids, _count(max_tokens), sampler, ends=(bos, tokenizer.eos_id), block=block):
             yield rows, continuations(blocks, len(rows), tokenizer, stop)
 
