@@ -18,7 +18,7 @@ from hydra_jax.model import Weights
 from hydra_jax.training import start, synthetic, trainer
 from hydra_jax.training.feed import feed
 from hydra_jax.training.job import Job, open_job
-from hydra_jax.training.step import compile_step, sampling_inputs
+from hydra_jax.training.step import compile_step
 
 NEVER = 10**9
 
@@ -39,8 +39,8 @@ class _Unsaved(trainer.Trainer):
 def train(config: Config, rate_scale: float = 1.0) -> Trained:
     """Trains a whole schedule, with every learning rate times `rate_scale`. A run that diverges goes on to its end."""
 
-    def step(state, batch, recalled, rate, *sampling):
-        return program(state, batch, recalled, np.float32(rate * rate_scale), *sampling)
+    def step(state, batch, recalled, rate):
+        return program(state, batch, recalled, np.float32(rate * rate_scale))
 
     # Other processes stretch a CPU run's wall time, but not its own CPU time.
     clock, lines = time.process_time if jax.default_backend() == "cpu" else time.perf_counter, []
@@ -64,7 +64,7 @@ def train(config: Config, rate_scale: float = 1.0) -> Trained:
 
 def compiled_step(config: Config, placement) -> jax.stages.Compiled:
     """Runs that differ only in seed, budget or `rate_scale` share a step, since even tracing it takes many seconds."""
-    return _compile_once(dataclasses.replace(config, seed=0, steps=None), placement, True)
+    return _compile_once(dataclasses.replace(config, seed=0, steps=None), placement)
 
 
 _compile_once = functools.cache(compile_step)
@@ -76,8 +76,7 @@ def _warm_up(job: Job, step, state) -> None:
     memory = start.new_memory(run, placement), placement.put(run.retina and run.retina.fingerprints)
     state = jax.device_put(state, may_alias=False)
     for inputs in feed(synthetic.batches(run.config, placement), run.config, *memory, range(period, period + 2)):
-        scalars = np.float32(0), *sampling_inputs(run.config, 1, NEVER)
-        state, _ = jax.block_until_ready(step(state, inputs.batch, inputs.recalled, *scalars))
+        state, _ = jax.block_until_ready(step(state, inputs.batch, inputs.recalled, np.float32(0)))
 
 
 def count_tokens(corpus: data.Corpus, vocab_size: int, most_bytes: int) -> int:

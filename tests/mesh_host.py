@@ -30,9 +30,9 @@ def run(start):
             signal.raise_signal(signal.SIGTERM)
         return real(options, step, steps)
 
-    def lower_step(config, placement, sampling):
+    def lower_step(config, placement):
         if placement not in compiled:
-            compiled[placement] = compile_step(config, placement, sampling)
+            compiled[placement] = compile_step(config, placement)
         if "program" in start:
             Path(start["program"]).write_text(compiled[placement].as_text())
         return lambda: compiled[placement]

@@ -27,8 +27,7 @@ def first_preset(name: Preset) -> Config:
         final_rate=0.0,
     )
     budget = 0.8 if name == "tiny" else 20.0
-    recipe = {"init": "mamba", "sampled_softmax": 0.0, "optimizer": optimizer}
-    return preset(name, memory=HTM_ONLY, tokens_per_parameter=budget, **recipe)
+    return preset(name, init="mamba", memory=HTM_ONLY, optimizer=optimizer, tokens_per_parameter=budget)
 
 
 def with_first_defaults(config: Config, stored: Config) -> Config:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from hydra_jax.base.errors import HydraError
-from hydra_jax.config.checks import check, check_positive, check_share, check_types, flag
+from hydra_jax.config.checks import check, check_positive, check_types, flag
 from hydra_jax.config.htm import HtmConfig
 from hydra_jax.config.limits import check_limits
 from hydra_jax.config.memory import HTM_ONLY, MemoryConfig
@@ -77,10 +77,6 @@ class Config(DataConfig):
     """Most rows per device in one forward and backward pass. Gradients accumulate up to --batch."""
     loss_chunk: int = 8192
     """Most tokens whose logits exist at once."""
-    sampled_softmax: float = 0.85
-    """Share of the steps, from the first, whose softmax is estimated from a sample of the vocabulary."""
-    sampled_classes: int = 12_288
-    """Tokens in that sample. A vocabulary of less than twice as many is never sampled."""
     remat: Remat = "none"
     """What the backward pass computes again, to save memory: nothing, each MLP, or each whole block."""
     dtype: Precision = "bfloat16"
@@ -135,8 +131,7 @@ class Config(DataConfig):
         if len(budgets) > 1:
             raise HydraError(f"{' and '.join(map(flag, budgets))} each set the budget: give only one")
         check_positive(self, "", *budgets, "tokens_per_parameter", "length", "batch", "micro_batch", "loss_chunk")
-        check_positive(self, "", "log_every", "val_every", "val_batch", "val_bytes", "sampled_classes")
-        check_share(self, "", "sampled_softmax")
+        check_positive(self, "", "log_every", "val_every", "val_batch", "val_bytes")
         check_positive(self, "", "checkpoint_every", "keep_checkpoints", "max_skips", "profile_steps")
         check(self, "", "seed", 0 <= self.seed < 2**31, f"between 0 and {2**31 - 1}")
 
@@ -168,15 +163,6 @@ class Config(DataConfig):
     def kernel_backend(self) -> KernelBackend:
         """`backend` for the ops other than attention."""
         return without_cudnn(self.backend)
-
-    @property
-    def samples(self) -> bool:
-        """Whether the run has a sampled softmax."""
-        return self.sampled_softmax > 0 and self.model.vocab_size >= 2 * self.sampled_classes
-
-    def samples_at(self, step: int, steps: int) -> bool:
-        """Whether `step`, counted from 1, uses it."""
-        return self.samples and step <= self.sampled_softmax * steps
 
     @property
     def tokens_per_step(self) -> int:
@@ -212,7 +198,6 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "length": 256,
         "batch": 8,
         "loss_chunk": 512,
-        "sampled_softmax": 0.0,
         "dtype": "float32",
         "log_every": 10,
         "val_batch": 8,
@@ -262,8 +247,7 @@ def from_dict(fields: Mapping[str, Any]) -> Config:
     memory = MemoryConfig(**fields["memory"]) if "memory" in fields else HTM_ONLY
     nested = {"model": ModelConfig(**fields["model"]), "optimizer": optimizer, "memory": memory}
     config = object.__new__(Config)
-    earlier = {"init": "mamba", "sampled_softmax": 0.0}
-    _init_as_given(config, **{**earlier, **fields, **nested, "htm": HtmConfig.from_dict(fields["htm"])})
+    _init_as_given(config, **{"init": "mamba", **fields, **nested, "htm": HtmConfig.from_dict(fields["htm"])})
     return config
 
 

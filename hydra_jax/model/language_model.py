@@ -16,7 +16,7 @@ from hydra_jax.data import TokenBatch
 from hydra_jax.htm import Mixture, TargetTerms
 from hydra_jax.htm.branch import Codes
 from hydra_jax.htm.switch import switch
-from hydra_jax.model import loss, sampled_softmax
+from hydra_jax.model import loss
 from hydra_jax.model.attend import ModelBackend
 from hydra_jax.model.attention import Cache
 from hydra_jax.model.block import Block, rowwise_backend
@@ -261,13 +261,10 @@ class LanguageModel(nnx.Module):
         shares: Float[Array, "*tokens"],
         *,
         chunk: int,
-        classes: sampled_softmax.Classes | None = None,
     ) -> Float[Array, ""]:
-        """The sum of `shares * token_losses(...)`, or its estimate from `classes`, with one pass over the logits."""
-        operands = self._head(), *_flatten(features, mixture, targets), shares.reshape(-1)
-        if classes is None:
-            return loss.total_loss(self._loss_fn(), *operands, chunk=chunk)
-        return sampled_softmax.total_loss(classes, *operands, chunk=chunk, backend=rowwise_backend(self.backend))
+        """The sum of `shares * token_losses(...)`. Its gradient needs no second pass over the logits."""
+        flat = _flatten(features, mixture, targets)
+        return loss.total_loss(self._loss_fn(), self._head(), *flat, shares.reshape(-1), chunk=chunk)
 
     def _embed(
         self, history: Int[Array, "rows history+length"], positions: Int[Array, "rows length"], recalled: Any

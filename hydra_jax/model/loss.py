@@ -43,11 +43,7 @@ def mixed_cross_entropy(
 ) -> Float[Array, " tokens"]:
     """`cross_entropy` once the memories' votes, if there are any, are mixed in."""
     features, memories = inputs
-    return mix(cross_entropy(head, features, targets, backend), memories)
-
-
-def mix(losses: Float[Array, " tokens"], memories: list[TargetTerms]) -> Float[Array, " tokens"]:
-    """The cross-entropies of the whole model, from those of its head."""
+    losses = cross_entropy(head, features, targets, backend)
     for memory in memories:
         losses = memory.losses(losses)
     return losses

@@ -1,6 +1,5 @@
 """Times, checks and logs training steps without making the device wait."""
 
-import dataclasses
 import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -74,14 +73,12 @@ class Monitor:
         self._device = default_device()
         # Simulated devices share their host's cores, so a CPU's peak counts once per host.
         peak = hardware.peak_flops(self._device) * (jax.process_count() if self._device.platform == "cpu" else devices)
-        models = self._config.model, dataclasses.replace(self._config.model, vocab_size=self._config.sampled_classes)
-        flops = (self._config.tokens_per_step * flops_per_token(model, self._config.length) for model in models)
-        self._full_at_peak, self._sampled_at_peak = (each / peak for each in flops)  # A step's seconds.
+        self._peak_tokens_per_s = peak / flops_per_token(self._config.model, self._config.length)
         self._began: float | None = began
         self._start_up: Line = {}
         self._watcher = ThreadPoolExecutor(1)
         self._running: tuple[Launched, Future[tuple[float, float]]] | None = None
-        self._steps, self._seconds, self._waited, self._at_peak = 0, 0.0, 0.0, 0.0  # Since the last line.
+        self._steps, self._seconds, self._waited = 0, 0.0, 0.0  # Since the last line.
         self._lateness = 0.0  # How long the step after that line may have been running when its clock started.
         self.start_clock()
 
@@ -117,7 +114,6 @@ class Monitor:
         if skips:
             self._display.note(f"step {step}: skipped, since the loss is {loss} and the gradient norm {grad_norm}")
         self._steps += 1
-        self._at_peak += self._sampled_at_peak if self._config.samples_at(step, self._last_step) else self._full_at_peak
         self._seconds += now - self._clock
         # The device waited only for the part of the reading that outlasted the step before.
         self._waited += max(0.0, min(waited, waited_until - self._clock))
@@ -137,11 +133,11 @@ class Monitor:
         line |= {
             "tokens": line["step"] * self._config.tokens_per_step,
             "tokens_per_s": tokens_per_s,
-            "mfu": self._at_peak / self._seconds,
+            "mfu": tokens_per_s / self._peak_tokens_per_s,
             "data_wait": self._waited / self._seconds,
             "peak_memory_gib": hardware.peak_memory_gib(self._device),
             **self._start_up,
         }
         self._file.append(line)
         self._display.step(line, (self._last_step - line["step"]) * self._seconds / self._steps)
-        self._steps, self._seconds, self._waited, self._at_peak, self._start_up = 0, 0.0, 0.0, 0.0, {}
+        self._steps, self._seconds, self._waited, self._start_up = 0, 0.0, 0.0, {}

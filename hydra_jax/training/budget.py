@@ -69,20 +69,13 @@ def warn_if_tables_see_repeats(config: Config, corpus: Corpus, tokenizer: Tokeni
 
 def _seconds_per_step(config: Config, placement: Placement, hosts: Hosts) -> float:
     """Times steps on a throw-away model. The first is left out, since it loads the kernels."""
-    step = in_thread("compile", lower_step(config, placement, True)).result()
+    step = in_thread("compile", lower_step(config, placement)).result()
     state, (inputs, htm_seconds) = initial_state(config, placement), _time_htm(config, placement)
-
-    def seconds(*sampling: np.int32) -> float:
-        nonlocal state
-        ends: list[float] = []
-        while len(ends) < 3 or hosts.from_first(lambda: ends[-1] - ends[0] < TIMING_SECONDS):
-            state, _ = jax.block_until_ready(step(state, inputs.batch, inputs.recalled, np.float32(0), *sampling))
-            ends.append(time.perf_counter())
-        return float(np.median(np.diff(ends))) + htm_seconds
-
-    if not config.samples:
-        return seconds()
-    return config.sampled_softmax * seconds(np.int32(1)) + (1 - config.sampled_softmax) * seconds(np.int32(0))
+    ends: list[float] = []
+    while len(ends) < 3 or hosts.from_first(lambda: ends[-1] - ends[0] < TIMING_SECONDS):
+        state, _ = jax.block_until_ready(step(state, inputs.batch, inputs.recalled, np.float32(0)))
+        ends.append(time.perf_counter())
+    return float(np.median(np.diff(ends))) + htm_seconds
 
 
 def _time_htm(config: Config, placement: Placement) -> tuple[StepInputs, float]:

@@ -61,7 +61,7 @@ def plan(config: Config) -> Plan:
     with backends.assuming(request.kind, capability):
         chosen = {op: choice.name for op, choice in start.backends(config).items()}
         memory = _memory(config, placement, rows, passes)
-        sent = _sent(trace_step(config, placement, True).jaxpr.jaxpr, dict(zip((DATA, FSDP), shape, strict=True)))
+        sent = _sent(trace_step(config, placement).jaxpr.jaxpr, dict(zip((DATA, FSDP), shape, strict=True)))
     return Plan(
         preset=config.preset,
         data=config.data,

@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Float
 
 from hydra_jax.config import Config
 from hydra_jax.data import TokenBatch
 from hydra_jax.htm import Recall
 from hydra_jax.htm.switch import htm_of
-from hydra_jax.model import LanguageModel, Weights, initialization, sampled_softmax
+from hydra_jax.model import LanguageModel, Weights, initialization
 from hydra_jax.model.abstract import AbstractModel, abstract_model, assemble, new_model, weights_of
 from hydra_jax.model.roles import roles_of
 from hydra_jax.runtime import sharding
@@ -31,13 +30,6 @@ class TrainState(NamedTuple):
 
     weights: Weights
     optimizer: optax.OptState
-
-
-class Sample(NamedTuple):
-    """The classes of a step's softmax, and whether it uses them in place of the whole vocabulary."""
-
-    classes: sampled_softmax.Classes
-    is_used: Bool[Array, ""]
 
 
 def initial_state(config: Config, placement: Placement = ONE_DEVICE, *, silent_memories: bool = False) -> TrainState:
@@ -72,49 +64,39 @@ def input_shapes(config: Config, rows: int) -> tuple[TokenBatch, Recall | None]:
     return batch, htm_of(config).recall_shapes(*each)
 
 
-def sampling_inputs(config: Config, step: int, steps: int) -> list[np.int32]:
-    """What a step compiled with `sampling` takes after its rate: its number, or 0 for the full softmax."""
-    return [np.int32(step * config.samples_at(step, steps))] if config.samples else []
+def compile_step(config: Config, placement: Placement = ONE_DEVICE) -> jax.stages.Compiled:
+    return lower_step(config, placement)()
 
 
-def compile_step(config: Config, placement: Placement = ONE_DEVICE, sampling: bool = False) -> jax.stages.Compiled:
-    return lower_step(config, placement, sampling)()
-
-
-def lower_step(
-    config: Config, placement: Placement = ONE_DEVICE, sampling: bool = False
-) -> Callable[[], jax.stages.Compiled]:
+def lower_step(config: Config, placement: Placement = ONE_DEVICE) -> Callable[[], jax.stages.Compiled]:
     """Does Python's part of `compile_step`, and returns XLA's, which any thread may run."""
     with without_collecting():
-        lowered: jax.stages.Lowered = trace_step(config, placement, sampling).lower()
+        lowered: jax.stages.Lowered = trace_step(config, placement).lower()
     return functools.partial(lowered.compile, {} if config.autotune else REPEATABLE)
 
 
-def trace_step(config: Config, placement: Placement = ONE_DEVICE, sampling: bool = False) -> jax.stages.Traced:
+def trace_step(config: Config, placement: Placement = ONE_DEVICE) -> jax.stages.Traced:
     """Traces `step(state, batch, recalled, rate) -> (state, metrics)`, which takes over the old state's memory.
 
     `recalled` is the HTM's recall for the batch. `rate` is the schedule's share of the peak learning rate: as an
     argument, it lets one cached program serve every budget. The metrics are weighted means, and `grad_norm` before
     clipping. If the loss or that norm is not finite, the state comes back unchanged.
-
-    With `sampling`, it also takes `sampling_inputs`. Both kinds of softmax are then in the one program, so that nothing
-    can fail to compile or to fit late in a run.
     """
     model = abstract_model(config, config.dtype, config.backend, config.remat)
     shapes, passes = state_shapes(config, placement, model), config.passes_on(placement.devices)
     specs = placement.specs(shapes, model.large)
 
     @functools.partial(jax.grad, has_aux=True)
-    def one_pass(weights: Weights, sample: Sample | None, batch: TokenBatch, recalled: Recall | None) -> Any:
+    def one_pass(weights: Weights, batch: TokenBatch, recalled: Recall | None) -> tuple[Array, Metrics]:
         whole = assemble(model.graph, sharding.gather(weights, specs.weights, config.dtype))
-        return weighted_loss(whole, batch, recalled, config.loss_chunk, sample)
+        return weighted_loss(whole, batch, recalled, config.loss_chunk)
 
-    def accumulate(weights: Weights, sample: Sample | None, *inputs: Any) -> Any:
+    def accumulate(weights: Weights, *inputs: Any) -> Any:
         if passes == 1:
-            return one_pass(weights, sample, *inputs)
+            return one_pass(weights, *inputs)
 
         def add(gradients: Weights, part: Any) -> tuple[Weights, Metrics]:
-            more, metrics = one_pass(weights, sample, *part)
+            more, metrics = one_pass(weights, *part)
             return optax.tree.add(gradients, more), metrics
 
         parts = jax.tree.map(lambda x: x.reshape(passes, -1, *x.shape[1:]), inputs)
@@ -123,19 +105,13 @@ def trace_step(config: Config, placement: Placement = ONE_DEVICE, sampling: bool
         totals, _ = jax.lax.scan(lambda a, b: (optax.tree.add(a, b), None), dict.fromkeys(metrics, 0.0), metrics)
         return gradients, totals
 
-    def draw(batch: TokenBatch, step: Int32[Array, ""]) -> Sample:
-        """From the whole batch, so that neither the mesh nor the passes change it."""
-        counted = (batch.weights > 0).astype(jnp.int32).ravel()
-        counts = placement.total(jnp.bincount(batch.targets.ravel(), counted, length=config.model.vocab_size))
-        return Sample(sampled_softmax.draw(counts, config.sampled_classes, step), step > 0)
-
     def train_step(
-        state: TrainState, batch: TokenBatch, recalled: Recall | None, rate: Float[Array, ""], step: Array | None = None
+        state: TrainState, batch: TokenBatch, recalled: Recall | None, rate: Float[Array, ""]
     ) -> tuple[TrainState, Metrics]:
         # The weights of the whole batch sum to one, so passes and devices simply add up.
         total = placement.total(batch.weights.sum())
         batch = batch._replace(weights=batch.weights / jnp.where(total > 0, total, 1))
-        gradients, metrics = accumulate(state.weights, None if step is None else draw(batch, step), batch, recalled)
+        gradients, metrics = accumulate(state.weights, batch, recalled)
         metrics = placement.total(metrics)
         with jax.named_scope("optimizer"):
             gradients = sharding.sum_gradients(placement, gradients, specs.weights)
@@ -146,17 +122,15 @@ def trace_step(config: Config, placement: Placement = ONE_DEVICE, sampling: bool
         return state, metrics | {"grad_norm": norm}
 
     inputs = placement.shapes(input_shapes(config, config.batch), ROWS)
-    dtypes = [jnp.float32, jnp.int32] if sampling and config.samples else [jnp.float32]
-    scalars = [placement.shapes(jax.ShapeDtypeStruct((), dtype), WHOLE) for dtype in dtypes]
-    on_shards = placement.on_shards(train_step, (specs, ROWS, ROWS, *[WHOLE] * len(scalars)), (specs, WHOLE))
-    return jax.jit(on_shards, donate_argnums=0).trace(shapes, *inputs, *scalars)
+    rate = placement.shapes(jax.ShapeDtypeStruct((), jnp.float32), WHOLE)
+    on_shards = placement.on_shards(train_step, (specs, ROWS, ROWS, WHOLE), (specs, WHOLE))
+    return jax.jit(on_shards, donate_argnums=0).trace(shapes, *inputs, rate)
 
 
 def weighted_loss(
-    model: LanguageModel, batch: TokenBatch, recalled: Recall | None, chunk: int, sample: Sample | None = None
+    model: LanguageModel, batch: TokenBatch, recalled: Recall | None, chunk: int
 ) -> tuple[Float[Array, ""], Metrics]:
     """What training minimises: the targets' losses, summed with their weights. The metrics are summed likewise."""
     output = model.forward(batch, recalled=recalled)
-    total = functools.partial(model.loss, output.features, output.mixture, batch.targets, batch.weights, chunk=chunk)
-    loss = total() if sample is None else jax.lax.cond(sample.is_used, lambda: total(classes=sample.classes), total)
+    loss = model.loss(output.features, output.mixture, batch.targets, batch.weights, chunk=chunk)
     return loss, {"loss": loss} | {name: jnp.sum(batch.weights * each) for name, each in output.metrics.items()}

@@ -23,7 +23,7 @@ from hydra_jax.training import ending, feed, start, stopping
 from hydra_jax.training.feed import StepInputs
 from hydra_jax.training.job import Job, open_job
 from hydra_jax.training.optimizer import schedule
-from hydra_jax.training.step import TrainState, lower_step, sampling_inputs
+from hydra_jax.training.step import TrainState, lower_step
 from hydra_jax.training.validation import validator
 
 
@@ -74,8 +74,7 @@ class Trainer:
     def step(self, inputs: StepInputs) -> Launched:
         """Gives the device one step, and does not wait for it."""
         rate = schedule(self.config.optimizer, self.done + 1, self.steps)
-        scalars = np.float32(rate), *sampling_inputs(self.config, self.done + 1, self.steps)
-        self.state, metrics = self._step(self.state, inputs.batch, inputs.recalled, *scalars)
+        self.state, metrics = self._step(self.state, inputs.batch, inputs.recalled, np.float32(rate))
         self.done, self.inputs = self.done + 1, inputs
         return Launched(self.done, metrics | inputs.metrics, rate, *inputs.wait)
 
@@ -128,7 +127,7 @@ class Trainer:
         hosts.barrier()
         loading = in_thread("state", lambda: start.starting_state(run, placement))
         self.job.display.note("compiling the training step")
-        compiling = in_thread("compile", lower_step(self.config, placement, True))
+        compiling = in_thread("compile", lower_step(self.config, placement))
         if placement.devices > 1:  # A GPU that loads a program while another waits for it in a collective can hang.
             hosts.wait_for(compiling)
         hosts.wait_for(loading)

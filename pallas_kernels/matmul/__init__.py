@@ -1,8 +1,8 @@
 """The model's matmuls. Two of them finish their tiles in registers, which saves the pass that would follow."""
 
-from pallas_kernels.matmul.head import head_exp_logits, shifted_exp_logits
+from pallas_kernels.matmul.head import head_exp_logits
 from pallas_kernels.matmul.mlp import gated_mlp
 from pallas_kernels.matmul.plain import matmul
 
 head_odds = head_exp_logits  # Its earlier name.
-__all__ = ["gated_mlp", "head_exp_logits", "head_odds", "matmul", "shifted_exp_logits"]
+__all__ = ["gated_mlp", "head_exp_logits", "head_odds", "matmul"]

@@ -39,7 +39,8 @@ def head_exp_logits(
     if Shape(len(features), *head.shape).uses_kernel("the output head", backend, features, head):
         features, head = jnp.asarray(features), jnp.asarray(head)
         target_logit = jnp.sum(_as_stored(features) * _as_stored(head.at[targets].get(mode="fill")), axis=1)
-        exp_logits, shift, total = _mapped_pallas(features, head, target_logit)
+        # Pallas cannot map a kernel that updates an array in place.
+        exp_logits, shift, total = jax.custom_batching.sequential_vmap(_pallas)(features, head, target_logit)
     else:
         logits = matmul(features, head, transposed=True)
         exp_logits, shift, total = softmax_exp_logits(logits, backend=backend)
@@ -47,28 +48,10 @@ def head_exp_logits(
     return exp_logits, target_logit - shift, total
 
 
-def shifted_exp_logits(
-    features: Float[Array, "tokens width"],
-    head: Float[Array, "vocab width"],
-    guess: Float[Array, " tokens"],
-    *,
-    backend: Backend = "auto",
-) -> tuple[Float[Array, "tokens vocab"], Float[Array, " tokens"]]:
-    """`head_exp_logits` with no targets: the exponentials and the shift. A `guess` near the highest logit is faster."""
-    if Shape(len(features), *head.shape).uses_kernel("the output head", backend, features, head):
-        return _mapped_pallas(features, head, guess)[:2]  # type: ignore[no-any-return]
-    return softmax_exp_logits(matmul(features, head, transposed=True), backend=backend)[:2]
-
-
 def _as_stored(values: Array) -> Array:
     """In float32. After a plain cast, XLA may skip their rounding to bfloat16, and disagree with the kernel."""
     wide: Array = jax.lax.reduce_precision(values.astype(f32), exponent_bits=8, mantissa_bits=7)
     return wide
-
-
-def _mapped_pallas(*operands: Array) -> Any:
-    """Pallas cannot map a kernel that updates an array in place."""
-    return jax.custom_batching.sequential_vmap(_pallas)(*operands)
 
 
 def _pallas(features: Array, head: Array, guess: Array) -> tuple[Array, Array, Array]:

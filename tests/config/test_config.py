@@ -76,7 +76,7 @@ def test_a_run_with_the_settings_of_base_under_another_name_is_kept(finished_run
     record["config"] = dataclasses.asdict(Config(**passed)) | {"preset": "tiny"}
     (folder / "config.json").write_text(json.dumps(record))
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    with pytest.raises(HydraError, match=r"--length was 2048, is 256; --batch was 128, is 8; .*--dtype was bfloat16"):
+    with pytest.raises(HydraError, match=r"--length was 2048, is 256; --batch was 128, is 8; --dtype was bfloat16"):
         hydra_jax.train(Config(preset="tiny", **passed))
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
     assert from_dict(record["config"]) == dataclasses.replace(Config(**passed), preset="tiny")

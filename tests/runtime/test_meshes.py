@@ -73,7 +73,6 @@ def on_two_hosts(config, *starts):
 def relay(micro_corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("meshes")
     settings = {"batch": 16, "micro_batch": 16, "steps": STEPS, "log_every": 1, "val_every": 3, "val_batch": 2}
-    settings |= {"sampled_softmax": 0.6, "sampled_classes": 24}  # Fewer than a batch's distinct targets.
     alone = micro_config(micro_corpus, folder / "alone", **settings, checkpoint_every=100, keep_checkpoints=9)
     hydra_jax.train(alone)
 
@@ -151,13 +150,12 @@ def test_only_the_first_host_reports(relay):
 def test_the_compiled_step_moves_only_weights_and_their_gradients(relay):
     """Each array that a collective gives has the size of a weight, of a part of one, or of the optimizer's state."""
     sizes = {leaf.size for leaf in jax.tree.leaves(state_shapes(relay.config))}
-    vocab = relay.config.model.vocab_size
     moves = re.findall(
         r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-\w+)[-\w]*\(", relay.program.read_text()
     )
     assert {kind for _, kind in moves} == {"all-gather", "all-reduce", "reduce-scatter", "all-to-all"}
     for result, kind in moves:
-        for shape in re.findall(r"\[([\d,]*)]", result.replace(f"s32[{vocab}]", "")):  # The targets' counts.
+        for shape in re.findall(r"\[([\d,]*)]", result):
             size = math.prod(int(side) for side in shape.split(",") if side)
             assert size in (sizes if kind == "all-gather" else {1, *sizes, *(size // 4 for size in sizes)}), result
     assert sum(kind == "all-gather" for _, kind in moves) == 11  # Seven matrices, three lookups, and the rows' sizes.

@@ -19,7 +19,7 @@ from hydra_jax.model.abstract import abstract_model, assemble
 from hydra_jax.runtime import compilation
 from hydra_jax.runtime.sharding import ONE_DEVICE
 from hydra_jax.training import synthetic, validation
-from hydra_jax.training.step import compile_step, initial_state, input_shapes, sampling_inputs, trace_step
+from hydra_jax.training.step import compile_step, initial_state, input_shapes, trace_step
 from pallas_kernels import backends
 
 
@@ -105,25 +105,11 @@ def test_a_step_that_is_not_finite_changes_nothing(scale, loss_is_finite):
     jax.tree.map(np.testing.assert_array_equal, after, before)
 
 
-def test_a_run_samples_its_softmax_for_the_first_steps_and_ends_on_the_full_one():
-    config = micro_config("", "", sampled_softmax=0.75, sampled_classes=24)
-    assert [sampling_inputs(config, step, 4) for step in range(1, 5)] == [[1], [2], [3], [0]]
-    assert sampling_inputs(dataclasses.replace(config, sampled_classes=145), 1, 4) == []
-    batch, both = random_batch(config), compile_step(config, sampling=True)
-    inputs = batch, codes_and_recall(config, batch)[1], np.float32(0)
-    full = compile_step(config)(initial_state(config), *inputs)[1]
-    last = both(initial_state(config), *inputs, np.int32(0))[1]
-    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), last, full)
-    first, second = (float(both(initial_state(config), *inputs, np.int32(step))[1]["loss"]) for step in (1, 2))
-    assert len({first, second, float(full["loss"])}) == 3
-    assert [first, second] == pytest.approx([float(full["loss"])] * 2, rel=0.02)
-
-
 def test_the_base_step_lowers_for_cuda_on_the_pallas_kernels(monkeypatch):
     monkeypatch.setattr(backends, "compute_capability", lambda: (9, 0))
     config = hydra_jax.preset("base", backend="pallas")
     with jax.transfer_guard("disallow_explicit"):  # A start would wait here for the device to claim its memory.
-        traced = trace_step(config, sampling=True)
+        traced = trace_step(config)
         program = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert_the_layers_share_the_fused_kernels(program)
     assert program.count("tf.aliasing_output") == len(jax.tree.leaves(traced.out_info[0]))
@@ -168,13 +154,13 @@ def test_steps_repeat_bit_for_bit_on_a_gpu(backend):
     compilation.enable_cache()  # Each `initial_state` is a new program.
     config = hydra_jax.preset("base", batch=8, micro_batch=4, backend=backend)
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, layers=2))
-    step, batch = compile_step(config, sampling=True), random_batch(config)
+    step, batch = compile_step(config), random_batch(config)
     _, recalled = codes_and_recall(config, batch)
 
     def three_steps():
         state = initial_state(config)
-        for number in (1, 2, 0):
-            state, metrics = step(state, batch, recalled, np.float32(1), np.int32(number))
+        for _ in range(3):
+            state, metrics = step(state, batch, recalled, np.float32(1))
         assert metrics["loss"] < np.log(config.model.vocab_size)
         return jax.device_get(state.weights)
 
