@@ -64,7 +64,7 @@ def saved_steps(config):
 
 def load_state(config, step):
     """A checkpoint's weights and optimizer, and its HTM."""
-    state = checkpoints.load(Path(config.out), step, state_shapes(config)._asdict())
+    state = checkpoints.load(Path(config.out), step, state_shapes(config).parts())
     return state, checkpoints.load_memory(Path(config.out), step, config)
 
 

@@ -244,7 +244,7 @@ def from_dict(fields: Mapping[str, Any]) -> Config:
     The limits do not apply: a run whose last start asked for too much must still open.
     """
     optimizer = OptimizerConfig(**{"scalar_rate_factor": 1.0, "final_rate": 0.0, **fields["optimizer"]})
-    memory = MemoryConfig(**fields["memory"]) if "memory" in fields else HTM_ONLY
+    memory = MemoryConfig.from_dict(fields["memory"]) if "memory" in fields else HTM_ONLY
     nested = {"model": ModelConfig(**fields["model"]), "optimizer": optimizer, "memory": memory}
     config = object.__new__(Config)
     _init_as_given(config, **{"init": "mamba", **fields, **nested, "htm": HtmConfig.from_dict(fields["htm"])})

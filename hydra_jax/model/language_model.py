@@ -13,8 +13,9 @@ from hydra_jax import htm
 from hydra_jax.config import HtmConfig, MemoryConfig, ModelConfig, Precision, Remat, without_cudnn
 from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.data import TokenBatch
-from hydra_jax.htm import Mixture, TargetTerms
+from hydra_jax.htm import Mixture, TargetTerms, long_term
 from hydra_jax.htm.branch import Codes
+from hydra_jax.htm.long_readout import LongReadout
 from hydra_jax.htm.switch import switch
 from hydra_jax.model import loss
 from hydra_jax.model.attend import ModelBackend
@@ -50,13 +51,15 @@ class State(NamedTuple):
     """The last few tokens."""
     seen: Int[Array, " rows"]
     """Tokens of the current document so far, up to a cap."""
+    document: long_term.Document | None = None
 
 
 class Mixtures(NamedTuple):
-    """What is mixed into the head's distribution: first the pointer's share, then the HTM's share of the result."""
+    """What is mixed into the head's distribution: each part takes a share of what those before it have made."""
 
     pointer: Pointing | Candidates | None = None
     htm: Mixture | None = None
+    long_term: Mixture | None = None
 
     def at(self, targets: Int[Array, "rows length"]) -> list[TargetTerms]:
         return [part.at(targets) for part in self if part is not None]
@@ -93,6 +96,8 @@ class LanguageModel(nnx.Module):
 
     codes: Codes | None = None
     """The frozen pooler, which `assemble` attaches. Training recalls ahead of the model, and needs none here."""
+    taught: long_term.Cells | None = None
+    """What `remember` has taught. The forward pass only reads it."""
 
     def __init__(
         self,
@@ -127,6 +132,7 @@ class LanguageModel(nnx.Module):
         self.vote_input = VoteInput(width, rngs=rngs) if memories.vote_input and branch is not None else None
         window = memories.pointer_window
         self.pointer = Pointer(width, window, backend=self.backend, rngs=rngs) if memories.pointer else None
+        self.long_readout = LongReadout(width) if memories.long_term and branch is not None else None
 
     def forward(self, batch: TokenBatch, state: State | None = None, recalled: htm.Recall | None = None) -> Output:
         """The forward pass, for training, validation, scoring, tracing and generation.
@@ -143,7 +149,7 @@ class LanguageModel(nnx.Module):
 
     def _forward(self, batch: TokenBatch, state: State | None, recalled: htm.Recall | None) -> Output:
         tokens = jnp.maximum(batch.inputs, 0).astype(jnp.int32)
-        positions = _positions(tokens, batch.starts, state and state.seen)
+        positions = positions_in(tokens, batch.starts, state and state.seen)
         history = jnp.hstack([jnp.zeros((len(tokens), HISTORY), jnp.int32) if state is None else state.latest, tokens])
 
         x, embedded = self._embed(history, positions, recalled)
@@ -162,17 +168,40 @@ class LanguageModel(nnx.Module):
         pointing, cache = None, None
         if self.pointer is not None:
             pointing, cache = self.pointer(features, tokens, positions, state and state.pointer)
+        distant, document = self.recall_long_term(tokens, positions, state and state.document)
         if state is not None:
             seen = jnp.minimum(positions[:, -1] + 1, 2**30)
-            state = State(tuple(layers), state.regions, cache, history[:, -HISTORY:], seen)
-        return Output(features, Mixtures(pointing, self._votes(features, recalled)), recalled, state)
+            state = State(tuple(layers), state.regions, cache, history[:, -HISTORY:], seen, state.document and document)
+        remembered = self.long_readout(features, distant) if self.long_readout and distant else None
+        return Output(features, Mixtures(pointing, self._votes(features, recalled), remembered), recalled, state)
 
-    def initial_state(self, rows: int) -> State:
-        """The state before any token."""
+    def recall_long_term(
+        self, tokens: Int[Array, "rows length"], positions: Int[Array, "rows length"], document: long_term.Document | None
+    ) -> tuple[list[long_term.Votes], long_term.Document | None]:
+        """`long_term.read_on`. With no `document`, the rows take turns in one new memory. Training has no votes here."""
+        if self.long_readout is None or self.codes is None:
+            return [], None
+        shape = tokens.shape
+        if document is None:
+            document, tokens, positions = self._new_document(1, shape[1]), tokens.reshape(1, -1), positions.reshape(1, -1)
+        votes, document = long_term.read_on(document, self.codes, self.taught, tokens, positions, self.backend)
+        return jax.tree.map(lambda x: x.reshape(*shape, -1), votes), document
+
+    def outgrows_window(self, reach: int | None) -> bool:
+        """Whether a document of `reach` tokens, or with None of any length, needs a long-term memory of its own."""
+        return self.long_readout is not None and (reach is None or reach > self.memories.pointer_window + 1)
+
+    def _new_document(self, rows: int, reach: int | None) -> long_term.Document:
+        capacity = self.memories.capacity if self.outgrows_window(reach) else None
+        return long_term.new_document(rows, self.memories.pointer_window, capacity)
+
+    def initial_state(self, rows: int, reach: int | None = None) -> State:
+        """The state before any token. It may be smaller if no document will have more than `reach` tokens."""
         cache = None if self.pointer is None else self.pointer.initial_state(rows, self.dtype)
         latest, seen = jnp.zeros((rows, HISTORY), jnp.int32), jnp.zeros(rows, jnp.int32)
         layers = tuple(block.mixer.initial_state(rows, self.dtype) for block in self.blocks)
-        return State(layers, self.initial_regions(rows), cache, latest, seen)
+        document = None if self.long_readout is None else self._new_document(rows, reach)
+        return State(layers, self.initial_regions(rows), cache, latest, seen, document)
 
     def __call__(
         self, tokens: Int[Array, "rows length"], starts: Bool[Array, "rows length"] | None = None
@@ -209,7 +238,7 @@ class LanguageModel(nnx.Module):
 
     def initial_states(self, rows: int) -> States:
         """`initial_state`, as `features` and `step` take it."""
-        return self._as_states(self.initial_state(rows))
+        return self._as_states(self.initial_state(rows, 0))
 
     def initial_regions(self, rows: int) -> Regions | None:
         """The HTM's part of `initial_state`."""
@@ -227,8 +256,8 @@ class LanguageModel(nnx.Module):
 
     def mixture(self, features: Float[Array, "*tokens width"], recalled: htm.Recall | None) -> htm.Mixture | None:
         """How the gate splits each position's probability between the head and the votes."""
-        if self.pointer is not None:
-            warnings.warn("`mixture` leaves out this model's pointer. Use the mixture of `forward`.", stacklevel=2)
+        if self.pointer is not None or self.long_readout is not None:
+            warnings.warn("`mixture` leaves out the pointer and the long-term memory. Use `forward`.", stacklevel=2)
         return self._votes(features, recalled)
 
     def _votes(self, features: Float[Array, "*tokens width"], recalled: htm.Recall | None) -> htm.Mixture | None:
@@ -284,7 +313,7 @@ class LanguageModel(nnx.Module):
         """The layers' states, and after them what any input memories keep."""
         if all(getattr(self, name) is None for name in INPUT_MEMORIES):
             return state.layers
-        return *state.layers, state._replace(layers=(), pointer=None)
+        return *state.layers, state._replace(layers=(), pointer=None, document=None)
 
     def _loss_fn(self) -> LossFn:
         return functools.partial(loss.mixed_cross_entropy, backend=rowwise_backend(self.backend))
@@ -300,7 +329,7 @@ def _flatten(features: Array, mixture: Mixtures | Mixture | None, targets: Array
     return (features.reshape(targets.size, -1), jax.tree.map(jnp.ravel, terms)), targets.reshape(-1)
 
 
-def _positions(tokens: Array, starts: Array | None, seen: Int[Array, " rows"] | None) -> Int[Array, "rows length"]:
+def positions_in(tokens: Array, starts: Array | None, seen: Int[Array, " rows"] | None) -> Int[Array, "rows length"]:
     """How many tokens of its document come before each one. With no `seen`, a row begins a document."""
     index = jax.lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
     began = jnp.where(False if starts is None else starts, index, 0 if seen is None else -seen[:, None])

@@ -34,7 +34,7 @@ from hydra_jax.storage.run_folder import CHECKPOINTS, TOKENIZER, Record, cannot_
 from hydra_jax.storage.unmerged import merged
 from pallas_kernels.backends import default_device
 
-TRAINING_ITEMS = ("optimizer", "pooler")
+TRAINING_ITEMS = ("optimizer", "pooler", "stream")
 
 
 class Saver:

@@ -110,7 +110,7 @@ def read(path: Path) -> StoredModel:
         settings = json.loads((path / SETTINGS).read_bytes())
         model, length = ModelConfig(**settings["model"]), settings["length"]
         branch = None if settings["htm"] is None else HtmConfig.from_dict(settings["htm"])
-        memories = MemoryConfig(**settings["memory"]) if settings["format"] > 1 else HTM_ONLY
+        memories = MemoryConfig.from_dict(settings["memory"]) if settings["format"] > 1 else HTM_ONLY
     except (ValueError, KeyError, TypeError) as error:
         raise HydraError(f"This release cannot read {path / SETTINGS} ({error}). Upgrade hydra-jax.") from error
 

@@ -73,7 +73,7 @@ def starting_state(run: Run, placement: Placement) -> tuple[TrainState, htm.HtmS
     """The weights, the optimizer and the stored pooler, if any, before the run's next step, on the mesh."""
     config = run.config
     if run.done:
-        state = TrainState(**checkpoints.load(run.folder, run.done, state_shapes(config, placement)._asdict()))
+        state = TrainState(**checkpoints.load(run.folder, run.done, state_shapes(config, placement).parts()))
         return state, checkpoints.load_memory(run.folder, run.done, config, placement)
     state = initial_state(config, placement, silent_memories=run.source is not None)
     if run.source is not None and not model_folder.is_model_folder(run.source):

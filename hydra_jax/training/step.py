@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from hydra_jax.config import Config
 from hydra_jax.data import TokenBatch
 from hydra_jax.htm import Recall
+from hydra_jax.htm.long_term import Cells, Votes
 from hydra_jax.htm.switch import htm_of
 from hydra_jax.model import LanguageModel, Weights, initialization
 from hydra_jax.model.abstract import AbstractModel, abstract_model, assemble, new_model, weights_of
@@ -20,6 +21,7 @@ from hydra_jax.model.roles import roles_of
 from hydra_jax.runtime import sharding
 from hydra_jax.runtime.compilation import REPEATABLE, without_collecting
 from hydra_jax.runtime.sharding import ONE_DEVICE, ROWS, WHOLE, Placement
+from hydra_jax.training import lesson
 from hydra_jax.training.optimizer import apply_gradients, make_optimizer
 
 type Metrics = dict[str, Float[Array, ""]]
@@ -30,6 +32,11 @@ class TrainState(NamedTuple):
 
     weights: Weights
     optimizer: optax.OptState
+    stream: Cells | None = None
+    """The long-term memory of recent batches, from which its readout learns."""
+
+    def parts(self) -> dict[str, Any]:
+        return {name: item for name, item in self._asdict().items() if item is not None}
 
 
 def initial_state(config: Config, placement: Placement = ONE_DEVICE, *, silent_memories: bool = False) -> TrainState:
@@ -42,7 +49,8 @@ def initial_state(config: Config, placement: Placement = ONE_DEVICE, *, silent_m
             initialization.tune(model)
         if silent_memories:
             initialization.silence_memories(model)
-        return TrainState(weights_of(model), make_optimizer(config, roles_of(model)).init(weights_of(model)))
+        weights = weights_of(model)
+        return TrainState(weights, make_optimizer(config, roles_of(model)).init(weights), lesson.empty_stream(config))
 
     state: TrainState = initialize(config.seed)
     return state
@@ -53,7 +61,7 @@ def state_shapes(config: Config, placement: Placement = ONE_DEVICE, model: Abstr
     model = model or abstract_model(config)
     # Making the optimizer is traced too: run, it would wait seconds for a GPU to claim its memory.
     moments = jax.eval_shape(lambda weights: make_optimizer(config, model.roles).init(weights), model.shapes)
-    state = TrainState(model.shapes, moments)
+    state = TrainState(model.shapes, moments, jax.eval_shape(lambda: lesson.empty_stream(config)))
     return placement.shapes(state, placement.specs(state, model.large))
 
 
@@ -80,16 +88,16 @@ def trace_step(config: Config, placement: Placement = ONE_DEVICE) -> jax.stages.
 
     `recalled` is the HTM's recall for the batch. `rate` is the schedule's share of the peak learning rate: as an
     argument, it lets one cached program serve every budget. The metrics are weighted means, and `grad_norm` before
-    clipping. If the loss or that norm is not finite, the state comes back unchanged.
+    clipping. If the loss or that norm is not finite, the weights and the optimizer come back unchanged.
     """
     model = abstract_model(config, config.dtype, config.backend, config.remat)
     shapes, passes = state_shapes(config, placement, model), config.passes_on(placement.devices)
     specs = placement.specs(shapes, model.large)
 
     @functools.partial(jax.grad, has_aux=True)
-    def one_pass(weights: Weights, batch: TokenBatch, recalled: Recall | None) -> tuple[Array, Metrics]:
+    def one_pass(weights: Weights, batch: TokenBatch, recalled: Recall | None, votes: Votes | None) -> Any:
         whole = assemble(model.graph, sharding.gather(weights, specs.weights, config.dtype))
-        return weighted_loss(whole, batch, recalled, config.loss_chunk)
+        return weighted_loss(whole, batch, recalled, config.loss_chunk, votes)
 
     def accumulate(weights: Weights, *inputs: Any) -> Any:
         if passes == 1:
@@ -111,15 +119,16 @@ def trace_step(config: Config, placement: Placement = ONE_DEVICE) -> jax.stages.
         # The weights of the whole batch sum to one, so passes and devices simply add up.
         total = placement.total(batch.weights.sum())
         batch = batch._replace(weights=batch.weights / jnp.where(total > 0, total, 1))
-        gradients, metrics = accumulate(state.weights, batch, recalled)
+        votes, stream = lesson.recall_and_learn(state.stream, batch, config, placement)
+        gradients, metrics = accumulate(state.weights, batch, recalled, votes)
         metrics = placement.total(metrics)
         with jax.named_scope("optimizer"):
             gradients = sharding.sum_gradients(placement, gradients, specs.weights)
             norm = sharding.global_norm(gradients, specs.weights)
             gradients = optax.tree.scale(jnp.minimum(1, config.optimizer.clip_norm / norm), gradients)
             finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(norm)
-            state = TrainState(*apply_gradients(config, model.roles, *state, gradients, rate, finite, specs.weights))
-        return state, metrics | {"grad_norm": norm}
+            updated = apply_gradients(config, model.roles, *state[:2], gradients, rate, finite, specs.weights)
+        return TrainState(*updated, stream), metrics | {"grad_norm": norm}
 
     inputs = placement.shapes(input_shapes(config, config.batch), ROWS)
     rate = placement.shapes(jax.ShapeDtypeStruct((), jnp.float32), WHOLE)
@@ -128,9 +137,12 @@ def trace_step(config: Config, placement: Placement = ONE_DEVICE) -> jax.stages.
 
 
 def weighted_loss(
-    model: LanguageModel, batch: TokenBatch, recalled: Recall | None, chunk: int
+    model: LanguageModel, batch: TokenBatch, recalled: Recall | None, chunk: int, votes: Votes | None = None
 ) -> tuple[Float[Array, ""], Metrics]:
     """What training minimises: the targets' losses, summed with their weights. The metrics are summed likewise."""
     output = model.forward(batch, recalled=recalled)
-    loss = model.loss(output.features, output.mixture, batch.targets, batch.weights, chunk=chunk)
+    mixture = output.mixture
+    if votes is not None:
+        mixture = mixture._replace(long_term=lesson.aside(model.long_readout, output.features, votes, batch.targets))
+    loss = model.loss(output.features, mixture, batch.targets, batch.weights, chunk=chunk)
     return loss, {"loss": loss} | {name: jnp.sum(batch.weights * each) for name, each in output.metrics.items()}

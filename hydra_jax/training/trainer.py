@@ -163,7 +163,7 @@ class Trainer:
         self.job.hosts.barrier()
         if not _is_finite(self.state.weights):  # A finite gradient can still overflow a weight, at an absurd rate.
             raise diverged(self.done, "the weights are not finite", self.done)
-        arrays = self.state._asdict() | checkpoints.memory_items(self.inputs.memory)
+        arrays = self.state.parts() | checkpoints.memory_items(self.inputs.memory)
         self._saver.save(self.done, arrays, self.inputs.position, self._monitor.status)
         self._saved = self.done
 
