@@ -1,14 +1,17 @@
 """Reading a source from end to end, to count it or to evaluate on it."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from hydra_jax.base.errors import DataError
 
 from .config import DataConfig
-from .files import DataFile
+from .files import DataFile, left_out_lines
 from .locate import choose, to_score
 from .readers import read_blocks
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -53,6 +56,18 @@ def inspect(config: DataConfig) -> Inspection:
 def read_documents(config: DataConfig) -> Iterator[str]:
     """Whole documents to evaluate on, in order: the validation files of `config.data`, or all of it if it has none."""
     return documents_in(evaluation_files(config.data, config), config.data)  # A wrong path is refused at once.
+
+
+def training_documents(config: DataConfig) -> Iterator[str]:
+    """Whole documents of every training file, once each and in order. The files left out are logged."""
+    blend, listings, _, left_out = choose(config, {})
+    files = [(file, entry.column) for entry, found in zip(blend.entries, listings, strict=True) for file in found.train]
+    left_out |= {file.path: "it is validation text" for found in listings for file in found.validation}
+    if not files:
+        raise DataError(f"{config.data} has only files named as validation or test text. Give one of them by its path.")
+    for line in left_out_lines(left_out):
+        log.warning("%s", line)
+    return documents_in(files, config.data)
 
 
 def documents_in(files: list[tuple[DataFile, str]], spec: str) -> Iterator[str]:

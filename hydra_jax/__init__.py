@@ -66,17 +66,25 @@ def dry_run(config: Config) -> "Plan":
 
 
 def load(
-    path: str | Path, dtype: Precision = "float32", *, backend: Backend = "auto", tokenizer: "TokenizerSource" = None
+    path: str | Path,
+    dtype: Precision = "float32",
+    *,
+    backend: Backend = "auto",
+    tokenizer: "TokenizerSource" = None,
+    memory: str | Path | None = None,
+    capacity: int | None = None,
 ) -> "TrainedModel":
     """Opens a model, to compute in `dtype`.
 
     Args:
         path: A run (at its newest checkpoint), one of its checkpoints/<step>, an import or an export.
         tokenizer: For a model that has none: a tokenizer.json, a folder with one, a Hub model's name or a `Tokenizer`.
+        memory: A file that `save_memory` wrote for this model.
+        capacity: Tokens of one document that the long-term memory has room for. By default those of the run.
     """
     from hydra_jax.inference import loading
 
-    return loading.load(path, dtype, backend, tokenizer)
+    return loading.load(path, dtype, backend, tokenizer, memory, capacity)
 
 
 def export(

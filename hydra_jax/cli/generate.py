@@ -31,7 +31,7 @@ class _Generate(ModelFlags):
 
 def run(arguments: list[str]) -> None:
     flags = parse(_Generate, "generate", arguments)
-    settings = {name: value for name, value in vars(flags).items() if name not in ModelFlags.__annotations__}
+    settings = {name: value for name, value in vars(flags).items() if name not in ModelFlags.__dataclass_fields__}
     for piece in flags.load(decodes=True).stream(**settings):
         print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)  # A file gets the exact text.
     print()

@@ -19,15 +19,23 @@ PROGRAM = "hydra-jax"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelFlags:
+class CheckpointFlags:
     checkpoint: str
     """A run, one of its checkpoints/<step>, an import or an export."""
-    dtype: Precision = "float32"
-    """Precision of the computation. The scan's GPU kernels need bfloat16."""
     backend: Backend = "auto"
     """Kernels to use."""
     tokenizer: str | None = None
     """For a model that has none: a tokenizer.json, a folder with one, or a Hub model's name."""
+    memory: str | None = None
+    """A file that the remember command wrote for this model."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelFlags(CheckpointFlags):
+    dtype: Precision = "float32"
+    """Precision of the computation. The scan's GPU kernels need bfloat16."""
+    capacity: int | None = None
+    """Tokens of one document that the long-term memory has room for. By default the run's --memory.capacity."""
 
     def load(self, *, decodes: bool) -> "TrainedModel":
         """Opens the model, and says on stderr what each of its ops will run on."""
@@ -35,7 +43,8 @@ class ModelFlags:
         from hydra_jax.runtime import compilation
 
         compilation.enable_cache()
-        model = hydra_jax.load(self.checkpoint, self.dtype, backend=self.backend, tokenizer=self.tokenizer)
+        options = {name: getattr(self, name) for name in ("backend", "tokenizer", "memory", "capacity")}
+        model = hydra_jax.load(self.checkpoint, self.dtype, **options)
         for op, choice in loading.choices(model, self.backend, decodes=decodes).items():
             print(f"{op} backend: {choice.name} ({choice.reason})", file=sys.stderr)
         return model

@@ -19,7 +19,7 @@ INTERRUPTED = "Interrupted. The same command resumes from the last checkpoint."
 EXIT_SECONDS = 20.0
 DESCRIPTION = """Trains a Mamba-3 language model. The same command again resumes the run.
 
-The other commands, each with its own --help, are eval, generate, inspect-data, import and export.
+The other commands, each with its own --help, are eval, generate, remember, inspect-data, import and export.
 --version prints the release."""
 
 
@@ -32,8 +32,8 @@ class _Train(Config):
 def run(arguments: list[str]) -> None:
     if any(argument.partition("=")[0] == "--checkpoint" for argument in arguments):
         raise HydraError(
-            "--checkpoint belongs to eval, generate and export, so put one of those first. Training resumes from its "
-            "--out by itself, and takes another run's weights with --init-from."
+            "--checkpoint belongs to eval, generate, remember and export, so put one of those first. Training resumes "
+            "from its --out by itself, and takes another run's weights with --init-from."
         )
     defaults = _Train(**vars(_defaults(arguments)))
     flags = vars(parse(_Train, "[train]", arguments, default=defaults, description=DESCRIPTION))

@@ -46,5 +46,7 @@ class MemoryConfig:
         return cls(**{"long_term": False, **fields})
 
 
-HTM_ONLY = MemoryConfig(tables=False, shortcuts=False, previous_token=False, pointer=False, vote_input=False, long_term=False)
+HTM_ONLY = MemoryConfig(
+    tables=False, shortcuts=False, previous_token=False, pointer=False, vote_input=False, long_term=False
+)
 """The HTM's short-term memory alone, as in every model of format 1 and every run before format 3."""

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Int32, UInt32
 
 from hydra_jax.htm.branch import Codes
 from pallas_kernels import segment_store
-from pallas_kernels.backends import Backend
+from pallas_kernels.backends import Backend, default_device
 from pallas_kernels.segment_store import SLOTS, WORDS, Segments, Visits
 from pallas_kernels.segment_store.layout import SYNAPSE_BITS
 
@@ -69,6 +69,12 @@ def empty_cells(capacity: int, *rows: int) -> Cells:
 
 def capacity_of(cells: Cells) -> int:
     return int(cells.shape[-3] * cells.shape[-2])
+
+
+def rows_that_fit(capacity: int) -> int:
+    """How many documents may have cells at once: a power of two, within 0.5 GiB on a CPU and 5 GiB elsewhere."""
+    room = 2**29 if default_device().platform == "cpu" else 5 * 2**30
+    return 1 << max(room // (4 * WORDS * capacity), 1).bit_length() - 1
 
 
 def new_document(rows: int, window: int, capacity: int | None) -> Document:
@@ -130,8 +136,9 @@ def read_on(
         old = _contexts(codes, text[:, : HISTORY + length], positions - window, cells.shape[-2])
         new = _contexts(codes, text[:, window:], positions, cells.shape[-2])
         labels = _labels(old, text[:, HISTORY + 1 : HISTORY + 1 + length])
-        pairs = zip((*old[:2], labels, epochs[:, None]), (*new[:2], -1, epochs[:, None]), strict=True)
-        in_turn = (jnp.stack([jnp.broadcast_to(x, labels.shape) for x in pair], axis=-1) for pair in pairs)
+        epoch = jnp.broadcast_to(epochs[:, None], labels.shape)
+        learning, looking = (*old[:2], labels, epoch), (*new[:2], jnp.full_like(labels, -1), epoch)
+        in_turn = (jnp.stack(pair, axis=-1) for pair in zip(learning, looking, strict=True))
         visits = Visits._make(field.reshape(rows * len(ORDERS), -1) for field in in_turn)
         lanes, found = segment_store.visit(jax.lax.collapse(cells, 0, 2), visits, backend=choose(backend))
         cells = lanes.reshape(cells.shape)

@@ -21,7 +21,7 @@ from hydra_jax.inference.settling import settle
 from hydra_jax.model import LanguageModel
 from hydra_jax.model.abstract import weights_of
 from hydra_jax.model.roles import narrowed
-from hydra_jax.storage import context_file
+from hydra_jax.storage import sealed_file
 
 if TYPE_CHECKING:
     from hydra_jax.inference.trained_model import TrainedModel
@@ -81,7 +81,9 @@ class Context:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, for `model.context(path)`. The text can be recovered from it."""
         settled, tail = self._document
-        context_file.write(expand(path), {"model": self._fingerprint(), "tail": tail}, _named(jax.device_get(settled)))
+        sealed_file.CONTEXT.write(
+            expand(path), {"model": self._fingerprint(), "tail": tail}, _named(jax.device_get(settled))
+        )
 
     def _after(self, document: _Document, text: str) -> _Document:
         ids, tail = settle(self._tokenizer, document.tail + text)
@@ -91,14 +93,15 @@ class Context:
         return _Document(jax.block_until_ready(settled), tail)  # So that a device's failure is this call's.
 
     def _open(self, path: Path, empty: generation.Context) -> _Document:
-        header, tensors = context_file.read(path)
+        header, tensors = sealed_file.CONTEXT.read(path)
         wanted, stored = _named(empty), header["model"]
         other = [part for part, own in self._fingerprint().items() if stored[part] != own]
         if other == ["dtype"]:
             raise HydraError(f"The context {path} was saved in {stored['dtype']}. Load the model with that dtype.")
         if other or _layout(tensors) != _layout(wanted):
+            parts = " and ".join(other or ["capacity or state"])
             raise HydraError(
-                f"The context {path} was saved by another model: it differs in its {' and '.join(other or ['state'])}. "
+                f"The context {path} was saved by another model: it differs in its {parts}. "
                 "Open it with that model, or read the text again with this one."
             )
         settled = jax.tree.unflatten(jax.tree.structure(empty), [tensors[name] for name in wanted])
@@ -130,7 +133,7 @@ class _Weights:
     @cached_property
     def digest(self) -> str:
         arrays = {"weights": weights_of(self.module), "codes": self.module.codes}
-        return context_file.digest(_named(arrays))
+        return sealed_file.digest(_named(arrays))
 
 
 _SHARED: "weakref.WeakValueDictionary[TrainedModel, _Weights]" = weakref.WeakValueDictionary()

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import NDArray
 
+from hydra_jax.htm import long_term
 from hydra_jax.inference.sampling import Sampler
 from hydra_jax.model import LanguageModel
 from hydra_jax.model.language_model import State, prompt
@@ -37,7 +38,14 @@ class Context(NamedTuple):
     state: State | None
 
 
-def batches(prompts: Sequence[NDArray[np.int32]]) -> Iterator[list[int]]:
+def most_rows(model: LanguageModel, prompts: Sequence[NDArray[np.int32]], count: int) -> int:
+    """The rows of a batch, which are fewer if each may need a long-term memory of its own."""
+    if not model.outgrows_window(max(map(len, prompts), default=0) + count):
+        return MAX_ROWS
+    return min(MAX_ROWS, long_term.rows_that_fit(model.memories.capacity))
+
+
+def batches(prompts: Sequence[NDArray[np.int32]], rows: int = MAX_ROWS) -> Iterator[list[int]]:
     """The prompts' indices, in batches of bounded size and similar length.
 
     If one batch cannot hold them all, each has a power of two of rows, so that few shapes compile. The last repeats
@@ -46,7 +54,7 @@ def batches(prompts: Sequence[NDArray[np.int32]]) -> Iterator[list[int]]:
     widths = np.array([max(sum(_pieces(len(ids))), PIECES[0]) for ids in prompts])
     waiting = np.argsort(-widths, kind="stable")
     while len(waiting):
-        own = widths[waiting[:MAX_ROWS]][: MAX_PIECE_TOKENS // min(widths[waiting[0]], PIECES[-1])]
+        own = widths[waiting[:rows]][: MAX_PIECE_TOKENS // min(widths[waiting[0]], PIECES[-1])]
         count = int(np.sum(np.cumsum(own[0] - own) <= np.cumsum(own) // 2 + FREE_PADDING))
         if count < len(prompts):
             count = 1 << ((count - 1).bit_length() if count == len(waiting) else count.bit_length() - 1)
@@ -71,7 +79,8 @@ def generate(
     if not prompts or not count:
         return
     model = narrowed(model, model.dtype)
-    yield from decode(model, prefill(model, prompts, bos), count, sampler, bos=bos, ends=ends, block=block)
+    context = prefill(model, prompts, bos, max(map(len, prompts)) + count)
+    yield from decode(model, context, count, sampler, bos=bos, ends=ends, block=block)
 
 
 def decode(
@@ -90,13 +99,13 @@ def decode(
             return
 
 
-def prefill(model: LanguageModel, prompts: Sequence[NDArray[np.int32]], bos: int) -> Context:
-    """The context whose newest tokens are the prompts' last."""
+def prefill(model: LanguageModel, prompts: Sequence[NDArray[np.int32]], bos: int, reach: int | None = None) -> Context:
+    """The context whose newest tokens are the prompts' last. Its rows may grow to `reach` tokens."""
     # With the padding and the odd piece on the left, a prompt is cut at the same places whatever else is in the batch.
     sizes = _pieces(max(map(len, prompts)))
     tokens = np.stack([np.pad(ids, (sum(sizes) + 1 - len(ids), 0), constant_values=NO_TOKEN) for ids in prompts])
     starts = (tokens == bos) | np.pad(tokens[:, :-1] == NO_TOKEN, ((0, 0), (1, 0)), constant_values=True)
-    context: Context = _begin(model, tokens[:, -1], starts[:, -1])
+    context: Context = _begin(model, tokens[:, -1], starts[:, -1], model.outgrows_window(reach))
     for size, stop in zip(sizes, np.cumsum(sizes), strict=True):
         context = _read(model, context, tokens[:, stop - size : stop], starts[:, stop - size : stop])
     return context
@@ -126,9 +135,9 @@ def step(model: LanguageModel, context: Context) -> tuple[Float[Array, "rows voc
     return model.logits(output.features, output.mixture)[:, 0], output.state
 
 
-@jax.jit(keep_unused=True)  # So that the context lies where the model does.
-def _begin(model: LanguageModel, token: Int[Array, " rows"], start: Bool[Array, " rows"]) -> Context:
-    return Context(token, start, model.initial_state(len(token)))
+@jax.jit(static_argnames="long", keep_unused=True)  # So that the context lies where the model does.
+def _begin(model: LanguageModel, token: Int[Array, " rows"], start: Bool[Array, " rows"], long: bool = True) -> Context:
+    return Context(token, start, model.initial_state(len(token), None if long else 0))
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """Opening a run, an import or an export for inference."""
 
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -7,6 +8,7 @@ import jax
 from hydra_jax.base.paths import expand
 from hydra_jax.config import Backend, Precision, without_cudnn
 from hydra_jax.config.checks import check_choice
+from hydra_jax.inference.teaching import checked_capacity
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model.abstract import abstract_model, assemble
 from hydra_jax.model.block import backends, scan_layout
@@ -15,13 +17,28 @@ from pallas_kernels import mamba3_step
 from pallas_kernels.backends import Choice
 
 
-def load(path: str | Path, dtype: Precision, backend: Backend, tokenizer: TokenizerSource) -> TrainedModel:
+def load(
+    path: str | Path,
+    dtype: Precision,
+    backend: Backend,
+    tokenizer: TokenizerSource,
+    memory: str | Path | None = None,
+    capacity: int | None = None,
+) -> TrainedModel:
     check_choice("dtype", dtype, Precision)
     check_choice("backend", backend, Backend)
     stored = read(expand(path), tokenizer)
+    if capacity is not None:
+        memories = dataclasses.replace(stored.memories, capacity=checked_capacity(capacity))
+        stored = dataclasses.replace(stored, memories=memories)
     backends(stored.model, backend, dtype, stored.memories)
     module = assemble(abstract_model(stored, dtype, backend).graph, *jax.device_put((stored.weights, stored.codes)))
-    return TrainedModel(module, stored.tokenizer, stored.length, stored.step)
+    model = TrainedModel(module, stored.tokenizer, stored.length, stored.step)
+    if capacity is not None:
+        model.require_long_term()
+    if memory is not None:
+        model.load_memory(memory)
+    return model
 
 
 def choices(model: TrainedModel, backend: Backend, *, decodes: bool) -> dict[str, Choice]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from hydra_jax.base.errors import HydraError
 from hydra_jax.data import Tokenizer
+from hydra_jax.htm import long_term
 from hydra_jax.inference.rows import Backlog, Batch, lay_out
 from hydra_jax.model import LanguageModel
 from hydra_jax.model.language_model import Mixtures, State, prompt
@@ -59,6 +60,8 @@ def _launch(
     model: LanguageModel, tokenizer: Tokenizer, backlog: Backlog, length: int
 ) -> Iterator[tuple[Batch, _Results]]:
     rows = backlog.useful_rows(length)
+    if model.outgrows_window(None):
+        rows = min(rows, long_term.rows_that_fit(model.memories.capacity))
     while backlog:
         state = _begin(model, rows)
         for batch in lay_out(backlog, tokenizer, rows, length, until=RESTART_TOKENS):
@@ -71,7 +74,7 @@ def _begin(model: LanguageModel, rows: int) -> State:
     return model.initial_state(rows)
 
 
-@jax.jit(compiler_options=REPEATABLE)
+@jax.jit(donate_argnames="state", compiler_options=REPEATABLE)
 def _score_batch(
     model: LanguageModel, state: State, inputs: _Ids, starts: Bool[Array, "rows length"], targets: _Ids
 ) -> tuple[_Results, State | None]:

@@ -1,6 +1,7 @@
 """A model together with its tokenizer: what `hydra_jax.load` returns."""
 
 import dataclasses
+import logging
 import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,18 +9,25 @@ from typing import Any, SupportsIndex
 
 import jax
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike, NDArray
 
 from hydra_jax.base.errors import HydraError
+from hydra_jax.base.paths import expand
 from hydra_jax.data import Tokenizer
 from hydra_jax.data.text import strings
-from hydra_jax.inference import evaluation, generation, memory_trace
+from hydra_jax.htm import long_term
+from hydra_jax.htm.branch import Codes
+from hydra_jax.inference import evaluation, generation, memory_trace, teaching
 from hydra_jax.inference.context import Context
 from hydra_jax.inference.continuation import continuations
 from hydra_jax.inference.sampling import Sampler
 from hydra_jax.model import LanguageModel
 from hydra_jax.runtime.compilation import REPEATABLE
+from hydra_jax.storage import memory_file
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -37,6 +45,7 @@ class TrainedModel:
     tokenizer: Tokenizer | None
     length: int
     step: int | None = None
+    _taught_tokens: int = dataclasses.field(default=0, init=False)
 
     def __repr__(self) -> str:
         return f"TrainedModel(step={self.step}, length={self.length})"
@@ -122,6 +131,55 @@ class TrainedModel:
         """One document that grows, at the cost of its new tokens only: an empty one, or the one saved at `path`."""
         return Context(self, path)
 
+    def remember(self, texts: teaching.Texts, capacity: int | None = None) -> teaching.Taught:
+        """Teaches the long-term memory, from which every later call recalls. A call that fails teaches nothing.
+
+        Args:
+            texts: Strings, each a document; or a data source, as its name, its path or a `data.DataConfig`.
+            capacity: Tokens that a new memory has room for. By default 2,097,152, or a document's if that is more.
+        """
+        module, codes, before = self.module, self.require_long_term(), self.taught
+        default = before.capacity if before else max(teaching.CAPACITY, module.memories.capacity)
+        capacity = default if capacity is None else teaching.checked_capacity(capacity)
+        documents = teaching.documents_of(texts)
+        if before and not 0 <= before.capacity - capacity < len(long_term.ORDERS):
+            raise HydraError(
+                f"This memory has room for {before.capacity:,} tokens, which cannot change. Leave out the capacity, "
+                "or teach all the text to a new memory."
+            )
+        cells = long_term.empty_cells(capacity) if module.taught is None else module.taught.copy()
+        cells, tokens = teaching.teach(cells, codes, self.require_tokenizer(), documents, module.backend)
+        taught = self._keep(cells, tokens + self._taught_tokens)
+        if taught.tokens > taught.capacity:
+            log.warning(
+                "The memory has room for %s tokens and has been taught %s, so it forgets some. Give it more capacity.",
+                *(f"{count:,}" for count in (taught.capacity, taught.tokens)),
+            )
+        return taught
+
+    @property
+    def taught(self) -> teaching.Taught | None:
+        """How much has been taught, if anything has."""
+        cells = self.module.taught
+        return None if cells is None else teaching.Taught(self._taught_tokens, long_term.capacity_of(cells))
+
+    def forget(self) -> None:
+        """Drops all that was taught."""
+        self.module.taught, self._taught_tokens = nnx.data(None), 0
+
+    def save_memory(self, path: str | os.PathLike[str]) -> None:
+        """Writes what was taught to one file, for `load(..., memory=path)`. The text can be recovered from it."""
+        codes = self.require_long_term()
+        if self.module.taught is None:
+            raise HydraError("There is no memory to save: nothing has been taught. Call remember first.")
+        memory_file.write(expand(path), self.module.taught, self._taught_tokens, self.require_tokenizer(), codes)
+
+    def load_memory(self, path: str | os.PathLike[str]) -> None:
+        """Opens a file of `save_memory`, in place of what was taught."""
+        codes = self.require_long_term()
+        cells, tokens = memory_file.read(expand(path), self.require_tokenizer(), codes)
+        self._keep(jax.device_put(cells, codes.sharding), tokens)
+
     def trace_memory(self, text: str) -> memory_trace.MemoryTrace:
         """What the memory sees, recalls and saves at each token of one document. Each new length compiles."""
         if self.module.branch is None:
@@ -132,6 +190,16 @@ class TrainedModel:
             raise HydraError(f"text must be one string that is not empty, not {text!r}.")
         return memory_trace.trace(self.module, self.require_tokenizer().encode_documents([text]))
 
+    def require_long_term(self) -> Codes:
+        """The pooler's codes, or an error that says why the model has no long-term memory."""
+        if self.module.codes is None:
+            why = "it has no HTM, being an import, or trained or exported with --no-htm or --memory.no-htm"
+        elif self.module.long_readout is None:
+            why = "it was trained before there was one, or with --memory.no-long-term, so it never learned to read one"
+        else:
+            return self.module.codes
+        raise HydraError(f"This model cannot use a long-term memory: {why}. A new run of any preset can.")
+
     def require_tokenizer(self) -> Tokenizer:
         """The tokenizer, or an error that says how to attach one."""
         if self.tokenizer is None:
@@ -140,6 +208,10 @@ class TrainedModel:
                 "or tokenizer= in hydra_jax.load."
             )
         return self.tokenizer
+
+    def _keep(self, cells: long_term.Cells, tokens: int) -> teaching.Taught:
+        self.module.taught, self._taught_tokens = nnx.data(cells), tokens
+        return teaching.Taught(tokens, long_term.capacity_of(cells))
 
     @property
     def _bos(self) -> int:
@@ -166,7 +238,7 @@ class TrainedModel:
         self, prompts: list[NDArray[np.int32]], count: int, sampler: Sampler, **options: Any
     ) -> Iterator[tuple[list[int], Iterator[NDArray[np.int32]]]]:
         """Each batch's prompts by index, and their new ids block by block."""
-        for rows in generation.batches(prompts):
+        for rows in generation.batches(prompts, generation.most_rows(self.module, prompts, count)):
             batch, own = [prompts[row] for row in rows], sampler._replace(rows=np.array(rows, np.int32))
             yield rows, generation.generate(self.module, batch, count, own, bos=self._bos, **options)
 

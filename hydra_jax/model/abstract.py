@@ -64,7 +64,7 @@ def abstract_model(
 def assemble(graph: nnx.GraphDef[LanguageModel], weights: Weights, codes: Codes | None = None) -> LanguageModel:
     """A whole model, from its structure, its weights and the frozen pooler, if it has one."""
     model = nnx.merge(graph, weights)
-    model.codes, model.taught = nnx.data(codes), nnx.data(None)
+    model.codes = nnx.data(codes)
     return model
 
 

@@ -112,6 +112,7 @@ class LanguageModel(nnx.Module):
     ) -> None:
         self.config = config
         self.branch = branch
+        self.taught = nnx.data(None)
         self.memories = memories
         self.dtype = dtype
         self.backend = without_cudnn(backend)
@@ -176,14 +177,21 @@ class LanguageModel(nnx.Module):
         return Output(features, Mixtures(pointing, self._votes(features, recalled), remembered), recalled, state)
 
     def recall_long_term(
-        self, tokens: Int[Array, "rows length"], positions: Int[Array, "rows length"], document: long_term.Document | None
+        self,
+        tokens: Int[Array, "rows length"],
+        positions: Int[Array, "rows length"],
+        document: long_term.Document | None,
     ) -> tuple[list[long_term.Votes], long_term.Document | None]:
-        """`long_term.read_on`. With no `document`, the rows take turns in one new memory. Training has no votes here."""
+        """`long_term.read_on`. With no `document`, the rows take turns in a new memory. Training has no votes."""
         if self.long_readout is None or self.codes is None:
             return [], None
         shape = tokens.shape
         if document is None:
-            document, tokens, positions = self._new_document(1, shape[1]), tokens.reshape(1, -1), positions.reshape(1, -1)
+            document, tokens, positions = (
+                self._new_document(1, shape[1]),
+                tokens.reshape(1, -1),
+                positions.reshape(1, -1),
+            )
         votes, document = long_term.read_on(document, self.codes, self.taught, tokens, positions, self.backend)
         return jax.tree.map(lambda x: x.reshape(*shape, -1), votes), document
 

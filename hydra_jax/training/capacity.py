@@ -9,6 +9,7 @@ from hydra_jax.config import Config
 from hydra_jax.htm.switch import htm_of
 from hydra_jax.model.size import parameter_count, table_parameters
 from hydra_jax.runtime.sharding import Placement
+from hydra_jax.training import lesson
 from pallas_kernels.backends import default_device
 
 GIB = 2**30
@@ -24,6 +25,7 @@ def check_fits(config: Config, placement: Placement) -> None:
         # In float32, with at least one moment of the optimizer.
         "The model": (8 * parameter_count(config) // placement.shape[1], "the --model sizes"),
         "The phrase memory": (8 * table_parameters(config) // placement.shape[1], "--memory.table-rows"),
+        "The long-term memory": (lesson.stream_bytes(config), "--memory.capacity"),
         "A batch": (tokens * (4 + per_token), "--batch or --length"),
         "A pass": (in_pass * model.layers * model.width * item, "--micro-batch or --length"),
         "The loss": (min(in_pass, config.loss_chunk // 2) * model.vocab_size * item, "--loss-chunk"),

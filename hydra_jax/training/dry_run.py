@@ -118,7 +118,9 @@ def _memory(config: Config, placement: Placement, rows: int, passes: int) -> dic
     }
     if pooler := htm_of(config).state_shapes():
         each = config.batch // placement.devices
-        memory["memory branch"] = _bytes([pooler, input_shapes(config, each * config.htm.steps_ahead(each))])
+        memory["memory branch"] = _bytes(
+            [pooler, state.stream, input_shapes(config, each * config.htm.steps_ahead(each))]
+        )
     return memory
 
 

@@ -20,7 +20,7 @@ from hydra_jax.runtime.sharding import Placement
 
 COLUMNS = 512  # The readout has few weights, so the end of each row is enough.
 QUOTE, QUOTE_EVERY = 16, 256
-"""Users ask about what they have taught, which a stream seldom does. So short spans are learned before they are read."""
+"""Users ask about what they have taught, which a stream seldom does. So short spans are learned before use."""
 
 
 class Aside(NamedTuple):
@@ -38,6 +38,10 @@ class Aside(NamedTuple):
 
 def empty_stream(config: Config) -> Cells | None:
     return long_term.empty_cells(config.memory.capacity) if config.branch and config.memories.long_term else None
+
+
+def stream_bytes(config: Config) -> int:
+    return sum(4 * x.size for x in jax.tree.leaves(jax.eval_shape(lambda: empty_stream(config))))
 
 
 def recall_and_learn(
@@ -69,4 +73,6 @@ def aside(
     columns = votes.depths.shape[1]
     terms = readout(jax.lax.stop_gradient(features[:, -columns:]), [votes]).at(targets[:, -columns:])
     padding = (0, 0), (targets.shape[1] - columns, 0)
-    return Aside(TargetTerms(jnp.pad(terms.log_keep, padding), jnp.pad(terms.log_recalled, padding, constant_values=NEVER)))
+    return Aside(
+        TargetTerms(jnp.pad(terms.log_keep, padding), jnp.pad(terms.log_recalled, padding, constant_values=NEVER))
+    )
