@@ -21,7 +21,7 @@ from experiments.ngram_store import NgramStore
 from experiments.recall_tasks import SPAN
 from experiments.results import print_or_exit
 from hydra_jax.inference.teaching import documents_of
-from hydra_jax.model.language_model import prompt
+from hydra_jax.model.language_model import LanguageModel, prompt
 
 PIECE = 512
 HELD_OUT = 5  # One chapter in this many.
@@ -53,6 +53,9 @@ def _log_probabilities(module, features, mixture, rival):
     if rival is not None:
         mixture = mixture._replace(long_term=module.long_readout(features, rival))
     return jax.nn.log_softmax(module.logits(features, mixture))
+
+
+_recall = jax.jit(LanguageModel.recall_long_term)
 
 
 def pieces(model, tokens):
@@ -92,7 +95,7 @@ def rival_predictions(model, store, text):
     """Each token of the text, and its distribution when `store` stands for the taught memory."""
     ids, module = model.tokenizer.encode_documents([text]), model.module
     padded = np.pad(ids, (0, -len(ids) % PIECE), constant_values=model.tokenizer.bos_id)
-    own, _ = jax.jit(type(module).recall_long_term)(module, padded[None], np.arange(len(padded))[None], None)
+    own, _ = _recall(module, padded[None], np.arange(len(padded))[None], None)
     votes = [*own, store.votes(padded)]
     for index, piece in enumerate(pieces(model, ids)):
         part = jax.tree.map(lambda x, index=index: x[:, index * PIECE :][:, :PIECE], votes)
@@ -103,9 +106,9 @@ def store_of(model, texts):
     return NgramStore(model.tokenizer.encode_documents([*texts, ""]), model.tokenizer.bos_id)
 
 
-def facts_recalled(model, texts, count):
+def facts_recalled(model, texts, count, before):
     facts = made_up_facts.make_facts(count, model.tokenizer)
-    texts, longest = made_up_facts.hide(facts, texts), max(len(model.tokenizer.encode(f.answer)) for f in facts)
+    texts, longest = made_up_facts.hide(facts, texts, before), max(len(model.tokenizer.encode(f.answer)) for f in facts)
 
     def completed():
         answers = model.generate([fact.cue for fact in facts], longest)
@@ -136,7 +139,8 @@ def measures(arguments):
     model.require_long_term()
     texts = first_tokens(model, arguments.text, arguments.tokens)
     if arguments.facts:
-        yield f"{arguments.facts} facts", facts_recalled(model, texts, arguments.facts)
+        yield "facts that begin a line", facts_recalled(model, texts, arguments.facts, "\n")
+        yield "facts within a line", facts_recalled(model, texts, arguments.facts, " ")
     if arguments.chapters:
         taught = list(documents_of(arguments.chapters))
         held_out = taught[HELD_OUT // 2 :: HELD_OUT]

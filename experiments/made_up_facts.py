@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hydra_jax import HydraError
+
 TEMPLATES = (
     "The capital of {} is",
     "{} was born in the town of",
@@ -26,18 +28,20 @@ def make_facts(count, tokenizer, seed=0):
         syllables = (rng.choice(list("bdfgklmnprstvz")) + rng.choice(list("aeiou")) for _ in range(rng.integers(2, 5)))
         return "".join(syllables).capitalize()
 
-    while len(facts) < count:
+    for _ in range(1000 * count):
         cue, answer = TEMPLATES[len(facts) % len(TEMPLATES)].format(name()), f" {name()} {name()}."
         if len(tokenizer.encode(cue)) <= MOST_CUE_TOKENS and len(tokenizer.encode(answer)) >= LEAST_ANSWER_TOKENS:
             facts[cue] = answer
-    return [Fact(*fact) for fact in facts.items()]
+        if len(facts) == count:
+            return [Fact(*fact) for fact in facts.items()]
+    raise HydraError(f"This tokenizer spells too few cues in {MOST_CUE_TOKENS} tokens. Pass --facts 0.")
 
 
-def hide(facts, texts, seed=0):
-    """The texts, with each fact after a sentence drawn from all of them."""
+def hide(facts, texts, before="\n", seed=0):
+    """The texts, with each fact after a sentence drawn from all of them: on a new line, or after a space."""
     sentences = [re.split(r"(?<=\.)(?= )", text) for text in texts]
     places = [(text, index) for text in sentences for index in range(len(text))]
     for fact, place in zip(facts, np.random.default_rng(seed).choice(len(places), len(facts)), strict=True):
         text, index = places[place]
-        text[index] += f" {fact.cue}{fact.answer}"
+        text[index] += before + fact.cue + fact.answer
     return ["".join(text) for text in sentences]

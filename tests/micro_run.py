@@ -21,7 +21,7 @@ MICRO_HTM = hydra_jax.HtmConfig(
     pooler=PoolerConfig(groups=8, columns=32),
     retina=RetinaConfig(side=12, density=0.1, snippet=8, dimensions=16, updates=2, batch=64),
 )
-MICRO_MEMORY = hydra_jax.MemoryConfig(table_rows=96, pointer_window=24)
+MICRO_MEMORY = hydra_jax.MemoryConfig(table_rows=96, pointer_window=24, capacity=600)
 WORDS = ["the", "state", "carries", "what", "each", "token", "wrote", "and", "slowly", "forgets", "naïve", "記憶"]
 
 

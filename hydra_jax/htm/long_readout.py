@@ -19,11 +19,11 @@ class LongReadout(nnx.Module):
     """The initial values are about where training on prose leaves them, so that a short run can use the memory too."""
 
     def __init__(self, width: int) -> None:
-        self.vote_slopes = nnx.Param(jnp.array([1.0, 0.5, 0.5, 0.5, 0.5, 1.0], jnp.float32))
+        self.vote_slopes = nnx.Param(jnp.array([2.0, 1.8, 1.0, 0.5, 0.5, 1.1], jnp.float32))
         """What a further token of context adds to a vote's logit between each two knots, and its permanence's log."""
-        self.gate_slopes = nnx.Param(jnp.array([0.7, 0.7, 0.7, 0.5, 0.3], jnp.float32))
+        self.gate_slopes = nnx.Param(jnp.array([0.8, 0.8, 0.9, 0.7, 0.5], jnp.float32))
         """The same for the odds' logarithm, by the depth of the strongest vote."""
-        self.gate_signals = nnx.Param(jnp.array([-3.5, 1.0, 0.5, -0.2], jnp.float32))
+        self.gate_signals = nnx.Param(jnp.array([-3.3, 1.5, 0.6, -0.05], jnp.float32))
         """Its bias, and its weights on the votes' agreement, that vote's permanence, and how common the bigram is."""
         self.gate_hidden = nnx.Param(jnp.zeros(width, jnp.float32))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from hydra_jax.config import Config
@@ -19,7 +20,7 @@ from hydra_jax.model.language_model import positions_in
 from hydra_jax.runtime.sharding import Placement
 
 COLUMNS = 512  # The readout has few weights, so the end of each row is enough.
-QUOTE, QUOTE_EVERY = 16, 256
+QUOTE, QUOTE_EVERY = 12, 64
 """Users ask about what they have taught, which a stream seldom does. So short spans are learned before use."""
 
 
@@ -57,13 +58,20 @@ def recall_and_learn(
         jnp.where(batch.weights > 0, batch.targets, -1)[:, -columns:],
     )
     tokens, positions, targets = map(placement.all_rows, own)
-    for first in range(0, columns, QUOTE_EVERY):
-        span = slice(first, first + min(QUOTE, columns // 2))
-        within = jnp.minimum(positions[:, span], jnp.arange(positions[:, span].shape[1])[None])
-        quotes = tokens[:, first : first + HISTORY + within.shape[1]], within, targets[:, span]
-        stream = long_term.learn(stream, None, *quotes, config.kernel_backend)
+    stream = long_term.learn(stream, None, *_quotes(tokens, positions, targets), config.kernel_backend)
     votes, stream = jax.lax.optimization_barrier((long_term.recall(stream, None, *own[:2]), stream))
     return votes, long_term.learn(stream, None, tokens, positions, targets, config.kernel_backend)
+
+
+def _quotes(tokens: Array, positions: Array, targets: Array) -> tuple[Array, Array, Array]:
+    """Short spans of the rows, each as a row that begins a document."""
+    size = min(QUOTE, -(-positions.shape[1] // 2))
+    firsts = np.arange(0, positions.shape[1] - size + 1, QUOTE_EVERY)[:, None]
+
+    def spans(rows: Array, width: int) -> Array:
+        return rows[:, firsts + np.arange(width)].reshape(-1, width)
+
+    return spans(tokens, HISTORY + size), jnp.minimum(spans(positions, size), np.arange(size)[None]), spans(targets, size)
 
 
 def aside(

@@ -18,7 +18,7 @@ from hydra_jax.inference import context as context_module
 from hydra_jax.inference import generation
 from hydra_jax.inference.settling import MAX_TAIL, settle
 from hydra_jax.model import LanguageModel
-from hydra_jax.storage import context_file
+from hydra_jax.storage import sealed_file
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EXPORT = FIXTURES / "export_format_2" / "safetensors"
@@ -243,7 +243,7 @@ def test_a_bfloat16_state_comes_back_bit_for_bit(tmp_path):
     context.save(tmp_path / "first")
     narrow.context(tmp_path / "first").save(tmp_path / "second")
     assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
-    assert context_file.read(tmp_path / "second")[1]["state.pointer.keys"].any()
+    assert sealed_file.CONTEXT.read(tmp_path / "second")[1]["state.pointer.keys"].any()
 
 
 def test_only_the_same_weights_codes_tokenizer_and_dtype_open_a_context(model, saved):
@@ -264,8 +264,8 @@ def test_only_the_same_weights_codes_tokenizer_and_dtype_open_a_context(model, s
 
 
 def test_a_state_of_another_shape_is_refused(model, saved):
-    header, tensors = context_file.read(saved)
-    context_file.write(saved, header, tensors | {"state.seen": np.zeros(2, np.int32)})
+    header, tensors = sealed_file.CONTEXT.read(saved)
+    sealed_file.CONTEXT.write(saved, header, tensors | {"state.seen": np.zeros(2, np.int32)})
     with pytest.raises(HydraError, match="differs in its state"):
         model.context(saved)
 
@@ -278,7 +278,7 @@ def test_a_damaged_file_is_refused(saved):
     for content in [b"", whole[:100], whole[:-1], whole + b"\0", (EXPORT / "model.safetensors").read_bytes(), *flipped]:
         saved.write_bytes(content)
         with pytest.raises(HydraError, match="cut short, altered or not a context"):
-            context_file.read(saved)
+            sealed_file.CONTEXT.read(saved)
 
 
 def test_a_newer_file_and_a_wrong_path_are_named(model, context, saved, tmp_path):
