@@ -12,6 +12,8 @@ from hydra_jax.htm.readout import NEVER, Mixture
 from pallas_kernels.segment_store import SLOTS
 
 KNOTS = (2, 3, 4, 6, 9, HISTORY + 1)
+DEPTH_SLOPE = 2.0
+"""What a token of context adds to a vote's logit. It is not learned: in ordinary text long matches seldom disagree."""
 HIDDEN_REACH = 2.0  # The most that the hidden state moves the odds' logarithm.
 
 
@@ -19,11 +21,9 @@ class LongReadout(nnx.Module):
     """The initial values are about where training on prose leaves them, so that a short run can use the memory too."""
 
     def __init__(self, width: int) -> None:
-        self.vote_slopes = nnx.Param(jnp.array([2.0, 1.8, 1.0, 0.5, 0.5, 1.1], jnp.float32))
-        """What a further token of context adds to a vote's logit between each two knots, and its permanence's log."""
-        self.gate_slopes = nnx.Param(jnp.array([0.8, 0.8, 0.9, 0.7, 0.5], jnp.float32))
-        """The same for the odds' logarithm, by the depth of the strongest vote."""
-        self.gate_signals = nnx.Param(jnp.array([-3.3, 1.5, 0.6, -0.05], jnp.float32))
+        self.gate_slopes = nnx.Param(jnp.array([0.85, 0.8, 0.85, 0.8, 0.3], jnp.float32))
+        """What a further token of the strongest vote's context adds to the odds' logarithm, between each two knots."""
+        self.gate_signals = nnx.Param(jnp.array([-3.3, 2.0, 0.3, 0.0], jnp.float32))
         """Its bias, and its weights on the votes' agreement, that vote's permanence, and how common the bigram is."""
         self.gate_hidden = nnx.Param(jnp.zeros(width, jnp.float32))
 
@@ -38,8 +38,8 @@ class LongReadout(nnx.Module):
 
     def _weigh(self, votes: Votes, hidden_logit: Array) -> tuple[Array, Array]:
         """The log of a source's odds, and of each vote's share of them."""
-        voted, log_permanences = votes.depths > 0, jnp.log(jnp.maximum(votes.permanences, 1))
-        logits = _ramp(self.vote_slopes[...], votes.depths) + self.vote_slopes[-1] * log_permanences
+        voted = votes.depths > 0
+        logits = DEPTH_SLOPE * votes.depths + jnp.log(jnp.maximum(votes.permanences, 1))
         log_shares = jax.nn.log_softmax(jnp.where(voted, logits, NEVER))
 
         # Integers choose the strongest vote, so that rounding cannot.
@@ -47,17 +47,13 @@ class LongReadout(nnx.Module):
         successor, depth, permanence = (jnp.take_along_axis(field, strongest, -1) for field in votes)
         agreement = jnp.where(votes.successors == successor, jnp.exp(log_shares), 0).sum(-1)
         bias, on_agreement, on_permanence, on_count = self.gate_signals[...]
+        pieces = (jnp.clip(depth[..., 0], low, high) - low for low, high in itertools.pairwise(KNOTS))
         log_odds = (
             bias
-            + _ramp(self.gate_slopes[...], depth[..., 0])
+            + sum(self.gate_slopes[index] * piece for index, piece in enumerate(pieces))
             + on_agreement * agreement
             + on_permanence * jnp.log(jnp.maximum(permanence[..., 0], 1))
             + on_count * jnp.log(jnp.maximum(votes.permanences[..., :SLOTS].sum(-1), 1))
             + HIDDEN_REACH * jnp.tanh(hidden_logit / HIDDEN_REACH)
         )
         return jnp.where(voted.any(-1), log_odds, NEVER), log_shares
-
-
-def _ramp(slopes: Float[Array, " slopes"], depths: Array) -> Array:
-    pieces = (jnp.clip(depths, low, high) - low for low, high in itertools.pairwise(KNOTS))
-    return sum((slopes[index] * piece for index, piece in enumerate(pieces)), jnp.zeros(depths.shape))
