@@ -46,6 +46,8 @@ class Tokenizer:
         self.bos_id: int = self._engine.bos_id
         self.eos_id: int = self._engine.eos_id
         """The end-of-text token of a tokenizer from elsewhere. Without one, a text ends at the next BOS."""
+        self.pieces: Sequence[bytes] = self._engine.pieces
+        """Each id's text."""
         self.vocab_size: int = len(self._engine.pieces)
         self.token_bytes: NDArray[np.int32] = np.array([len(piece) for piece in self._engine.pieces], np.int32)
         """The length of each id's text in bytes: 0 for special and unused ids. A normaliser can change their sum."""

@@ -1,6 +1,6 @@
 """What a run's long-term memory recalls, beside an exact n-gram store under the same readout. docs/teaching.md has more.
 
-    python experiments/long_memory.py RUN --text CORPUS --chapters NOVEL --unrelated OTHER
+python experiments/long_memory.py RUN --text CORPUS --chapters NOVEL --unrelated OTHER
 """
 
 import argparse
@@ -31,7 +31,9 @@ def parse_arguments(argv):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", help="the run's folder")
     parser.add_argument("--text", default="sample", help="the ordinary text around what is to be recalled")
-    parser.add_argument("--distances", type=int, nargs="*", default=[131_072], help="of the copying and key-value tasks")
+    parser.add_argument(
+        "--distances", type=int, nargs="*", default=[131_072], help="of the copying and key-value tasks"
+    )
     parser.add_argument("--rows", type=int, default=16, help="documents for each task and distance")
     parser.add_argument("--facts", type=int, default=100)
     parser.add_argument("--tokens", type=int, default=1_000_000, help="of --text, to hide the facts in")

@@ -22,7 +22,7 @@ ipython_syntax = pytest.importorskip("IPython.core.inputtransformer2")
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-TRAIN, EVALUATE, MEMORY, FLAX = NOTEBOOKS
+TRAIN, EVALUATE, MEMORY, FLAX, TEACH = NOTEBOOKS
 RUN = "runs/notebook"
 # This process has imported HYDRA, so its whole environment could hide what an import does to one.
 INHERITED = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH", "PYTHON", "CUDA_", "XDG_", "XLA_PYTHON_CLIENT_")
@@ -216,6 +216,14 @@ def test_the_fourth_trains_its_own_model_and_compares_the_backends(kernel, tmp_p
     assert all(0 < in_output < 1e-2 and 0 < in_gradient < 2e-2 for in_output, in_gradient in errors.values())
     for name in {"pallas", "triton"} - set(errors):
         assert f"the {name} backend of the Mamba-3 scan needs" in shown(cells)
+
+
+def test_the_fifth_teaches_a_text_and_completes_its_sentences(kernel, micro, first):
+    cells = kernel.run(kernel.open(TEACH, first.folder, f"{micro}max_tokens = 40").cells)
+    assert plots(cells) == 1
+    right = "[sum(cue + answer in text for cue, answer in zip(cues, each)) for each in (before, after, again)]"
+    assert kernel.value(right) == [0, 3, 3]
+    assert kernel.value("str(trace.source[-1])") == "taught"
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

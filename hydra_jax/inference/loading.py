@@ -44,7 +44,7 @@ def load(
 def choices(model: TrainedModel, backend: Backend, *, decodes: bool) -> dict[str, Choice]:
     """The backend of each op that scoring runs, or decoding too, and why."""
     module, kernels = model.module, without_cudnn(backend)
-    found = backends(module.config, backend, module.dtype)
+    found = backends(module.config, backend, module.dtype, module.memories)
     if decodes and "scan" in found:
         found["step"] = mamba3_step.choose_backend(kernels, scan_layout(module.config), module.dtype)
     return found | module.htm.backends(training=False)

@@ -19,6 +19,7 @@ from hydra_jax.data import Tokenizer
 from hydra_jax.data.text import strings
 from hydra_jax.htm import long_term
 from hydra_jax.htm.branch import Codes
+from hydra_jax.htm.spelling import first_spelt_alike
 from hydra_jax.inference import evaluation, generation, memory_trace, teaching
 from hydra_jax.inference.context import Context
 from hydra_jax.inference.continuation import continuations
@@ -46,6 +47,11 @@ class TrainedModel:
     length: int
     step: int | None = None
     _taught_tokens: int = dataclasses.field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        module = self.module
+        if self.tokenizer is not None and module.codes is not None and module.long_readout is not None:
+            module.long_codes = nnx.data(module.codes[first_spelt_alike(self.tokenizer, len(module.codes))])
 
     def __repr__(self) -> str:
         return f"TrainedModel(step={self.step}, length={self.length})"
@@ -191,13 +197,13 @@ class TrainedModel:
         return memory_trace.trace(self.module, self.require_tokenizer().encode_documents([text]))
 
     def require_long_term(self) -> Codes:
-        """The pooler's codes, or an error that says why the model has no long-term memory."""
+        """The codes that the long-term memory takes, or an error that says why the model has none."""
         if self.module.codes is None:
             why = "it has no HTM, being an import, or trained or exported with --no-htm or --memory.no-htm"
         elif self.module.long_readout is None:
             why = "it was trained before there was one, or with --memory.no-long-term, so it never learned to read one"
         else:
-            return self.module.codes
+            return self.module.codes if self.module.long_codes is None else self.module.long_codes
         raise HydraError(f"This model cannot use a long-term memory: {why}. A new run of any preset can.")
 
     def require_tokenizer(self) -> Tokenizer:

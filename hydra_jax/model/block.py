@@ -10,13 +10,14 @@ from jaxtyping import Array, Bool, Float
 
 from hydra_jax.config import MemoryConfig, ModelConfig, Remat, without_cudnn
 from hydra_jax.config.memory import HTM_ONLY
+from hydra_jax.htm import long_term
 from hydra_jax.model import attend
 from hydra_jax.model.attend import ModelBackend
 from hydra_jax.model.attention import Attention
 from hydra_jax.model.layers import GatedMLP, RMSNorm
 from hydra_jax.model.mixer import Mamba3
 from hydra_jax.model.pointer import SIZE
-from pallas_kernels import mamba3, pointer
+from pallas_kernels import mamba3, pointer, segment_store
 from pallas_kernels.backends import Backend, Choice, UnsupportedError
 from pallas_kernels.mamba3 import ScanLayout
 
@@ -38,9 +39,9 @@ def scan_layout(config: ModelConfig) -> ScanLayout:
 def backends(
     config: ModelConfig, backend: ModelBackend, dtype: DTypeLike, memories: MemoryConfig = HTM_ONLY
 ) -> dict[str, Choice]:
-    """The backends of the `scan`, `attention` and the `pointer`, where the model has them, and why.
+    """The backends of the `scan`, `attention`, the `pointer` and the `long-term memory`, and why.
 
-    It raises if a named backend cannot run.
+    It lists those that the model has, and raises if a named backend cannot run.
     """
     choices = {}
     if "M" in config.pattern:
@@ -51,6 +52,8 @@ def backends(
         raise UnsupportedError("only attention has a cudnn backend, and this model has none; use backend auto")
     if memories.pointer:
         choices["pointer"] = pointer.choose_backend(size=SIZE, dtype=dtype, backend=without_cudnn(backend))
+    if memories.long_term and memories.htm:
+        choices["long-term memory"] = segment_store.choose_backend(long_term.choose(without_cudnn(backend)))
     return choices
 
 

@@ -96,6 +96,8 @@ class LanguageModel(nnx.Module):
 
     codes: Codes | None = None
     """The frozen pooler, which `assemble` attaches. Training recalls ahead of the model, and needs none here."""
+    long_codes: Codes | None = None
+    """What the long-term memory takes in place of `codes`, where the tokenizer is known: see `htm/spelling.py`."""
     taught: long_term.Cells | None = None
     """What `remember` has taught. The forward pass only reads it."""
 
@@ -112,7 +114,7 @@ class LanguageModel(nnx.Module):
     ) -> None:
         self.config = config
         self.branch = branch
-        self.taught = nnx.data(None)
+        self.long_codes, self.taught = nnx.data(None), nnx.data(None)
         self.memories = memories
         self.dtype = dtype
         self.backend = without_cudnn(backend)
@@ -192,7 +194,8 @@ class LanguageModel(nnx.Module):
                 tokens.reshape(1, -1),
                 positions.reshape(1, -1),
             )
-        votes, document = long_term.read_on(document, self.codes, self.taught, tokens, positions, self.backend)
+        codes = self.codes if self.long_codes is None else self.long_codes
+        votes, document = long_term.read_on(document, codes, self.taught, tokens, positions, self.backend)
         return jax.tree.map(lambda x: x.reshape(*shape, -1), votes), document
 
     def outgrows_window(self, reach: int | None) -> bool:

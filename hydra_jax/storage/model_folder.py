@@ -21,7 +21,7 @@ from hydra_jax.storage.tensors import BFLOAT16, Tensors
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
+FORMAT = 3
 SETTINGS = "model.json"
 WEIGHTS = "model.safetensors"
 TOKENIZER = "hydra_tokenizer.json"

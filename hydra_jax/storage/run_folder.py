@@ -18,7 +18,7 @@ from hydra_jax.config.checks import flag
 from hydra_jax.config.earlier import DEFAULTS
 from hydra_jax.storage.export_folder import local_folder
 
-FORMAT = 3
+FORMAT = 4
 RECORD = "config.json"
 TOKENIZER = "tokenizer.json"
 RETINA = "retina.npz"

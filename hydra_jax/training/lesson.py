@@ -71,7 +71,11 @@ def _quotes(tokens: Array, positions: Array, targets: Array) -> tuple[Array, Arr
     def spans(rows: Array, width: int) -> Array:
         return rows[:, firsts + np.arange(width)].reshape(-1, width)
 
-    return spans(tokens, HISTORY + size), jnp.minimum(spans(positions, size), np.arange(size)[None]), spans(targets, size)
+    return (
+        spans(tokens, HISTORY + size),
+        jnp.minimum(spans(positions, size), np.arange(size)[None]),
+        spans(targets, size),
+    )
 
 
 def aside(

@@ -21,7 +21,8 @@ def test_generate_prints_the_continuation(finished_run, capsys):
     assert main(["generate", "--checkpoint", config.out, "--max-tokens", "64"]) == 0
     printed = capsys.readouterr()
     assert printed.out == summary.sample + "\n"
-    assert re.findall(r"^(.+) backend: \w+ \(.+\)$", printed.err, re.MULTILINE) == ["scan", "step", "temporal memory"]
+    ops = re.findall(r"^(.+) backend: \w+ \(.+\)$", printed.err, re.MULTILINE)
+    assert ops == ["scan", "pointer", "long-term memory", "step", "temporal memory"]
 
 
 def test_a_kernel_that_needs_bfloat16_names_the_flag(finished_run, capsys):

@@ -41,3 +41,13 @@ def test_parity_is_at_chance_after_a_few_steps(printed_by):
     runs = [json.loads(line) for line in printed.splitlines()]
     assert [(run["seed"], run["trained_to"]) for run in runs] == [(0, 3), (1, 3)]
     assert [run["accuracy_at_256"] for run in runs] == pytest.approx([0.5, 0.5], abs=0.05)
+
+
+def test_the_long_term_memory_and_the_exact_store_both_beat_having_neither(printed_by, finished_run, tmp_path):
+    (book := tmp_path / "book.jsonl").write_text('{"text": "Quix Vab 417 owns Jub 93, and Zed sold it."}\n' * 3)
+    flags = f"--text={book}", f"--chapters={book}", "--facts=0", "--distances=400", "--rows=1"
+    figures = json.loads(printed_by("long_memory.py", finished_run[0].out, *flags))
+    taught, recalled = figures["after the others"], figures["at 400"]
+    assert taught["htm"] == pytest.approx(taught["n-gram store"], rel=1e-3)
+    assert taught["htm"] < figures["held-out chapters"]["neither"] / 2
+    assert min(recalled[arm]["copying"] for arm in ("htm", "n-gram store")) > 0.9 > recalled["neither"]["copying"]
