@@ -1,4 +1,4 @@
-"""What a run's long-term memory recalls, beside an exact n-gram store under the same readout. docs/teaching.md has more.
+"""What a run's long-term memory recalls, beside an exact n-gram store under the same readout: docs/teaching.md.
 
 python experiments/long_memory.py RUN --text CORPUS --chapters NOVEL --unrelated OTHER
 """

@@ -71,6 +71,6 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, UnsupportedError):
         return f"{error}, or --dtype bfloat16" if "bfloat16, not" in str(error) else str(error)
     if "RESOURCE_EXHAUSTED" in str(error) and "memory" in str(error):
-        advice = "Lower --micro-batch or --val-batch in training, or --batch in eval."
+        advice = "Lower --micro-batch or --val-batch in training, --batch in eval, or --capacity."
         return f"The device ran out of memory. {advice}\n{str(error).splitlines()[0]}"
     return None

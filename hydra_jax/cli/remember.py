@@ -1,6 +1,7 @@
 """The `remember` command."""
 
 import dataclasses
+import tempfile
 
 import hydra_jax
 from hydra_jax import data
@@ -38,9 +39,14 @@ def run(arguments: list[str]) -> None:
     adds = flags.memory is not None and expand(flags.memory).resolve() == out.resolve()
     if out.exists() and not (adds or flags.overwrite):
         raise HydraError(f"{out} exists. Add to it by also naming it in --memory, or replace it with --overwrite.")
-    out.parent.mkdir(parents=True, exist_ok=True)
+    try:  # Before the work, and not after it.
+        out.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise HydraError(f"Cannot write {out}, since {out.parent} is not a folder that can be written to.") from error
     compilation.enable_cache()
-    model = hydra_jax.load(flags.checkpoint, backend=flags.backend, tokenizer=flags.tokenizer, memory=flags.memory)
+    options = {name: getattr(flags, name) for name in ("backend", "tokenizer", "memory")}
+    model = hydra_jax.load(flags.checkpoint, "bfloat16", **options)  # No weight is used, and every backend takes this.
     taught = model.remember(data.DataConfig(data=flags.data, text_column=flags.text_column), flags.capacity)
     model.save_memory(out)
     print_fields({"out": str(out), **dataclasses.asdict(taught)}, as_json=flags.json)

@@ -7,7 +7,7 @@ from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.config.optimizer import OptimizerConfig
 from hydra_jax.config.settings import Config, Preset, preset
 
-DEFAULTS = 2
+DEFAULTS = 3
 """The version of today's defaults. A run records the one under which it began."""
 
 _NESTED = "model", "optimizer", "htm"
@@ -28,6 +28,13 @@ def first_preset(name: Preset) -> Config:
     )
     budget = 0.8 if name == "tiny" else 20.0
     return preset(name, init="mamba", memory=HTM_ONLY, optimizer=optimizer, tokens_per_parameter=budget)
+
+
+def with_defaults_of(version: int, config: Config, stored: Config) -> Config:
+    """`config`, for resuming a run that began under that version. Version 2 had no long-term memory."""
+    if version == 1:
+        return with_first_defaults(config, stored)
+    return dataclasses.replace(config, memory=dataclasses.replace(config.memory, long_term=stored.memory.long_term))
 
 
 def with_first_defaults(config: Config, stored: Config) -> Config:

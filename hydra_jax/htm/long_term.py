@@ -67,7 +67,7 @@ def empty_cells(capacity: int, *rows: int) -> Cells:
     return jnp.zeros((*rows, len(ORDERS), -(-capacity // len(ORDERS)), WORDS), jnp.int32)
 
 
-def capacity_of(cells: Cells) -> int:
+def capacity_of(cells: Cells | np.ndarray) -> int:
     return int(cells.shape[-3] * cells.shape[-2])
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from hydra_jax.base.errors import HydraError
 from hydra_jax.base.paths import expand
 from hydra_jax.data.text import strings
+from hydra_jax.htm.long_term import capacity_of
 from hydra_jax.inference import generation
 from hydra_jax.inference.continuation import continuations
 from hydra_jax.inference.sampling import Sampler
@@ -25,6 +26,9 @@ from hydra_jax.storage import sealed_file
 
 if TYPE_CHECKING:
     from hydra_jax.inference.trained_model import TrainedModel
+
+
+CELLS = "state.document.cells"
 
 
 class _Document(NamedTuple):
@@ -81,9 +85,9 @@ class Context:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, for `model.context(path)`. The text can be recovered from it."""
         settled, tail = self._document
-        sealed_file.CONTEXT.write(
-            expand(path), {"model": self._fingerprint(), "tail": tail}, _named(jax.device_get(settled))
-        )
+        tensors = _named(jax.device_get(settled))
+        tensors |= sealed_file.pack(CELLS, tensors[CELLS]) if CELLS in tensors else {}
+        sealed_file.CONTEXT.write(expand(path), {"model": self._fingerprint(), "tail": tail}, tensors)
 
     def _after(self, document: _Document, text: str) -> _Document:
         ids, tail = settle(self._tokenizer, document.tail + text)
@@ -98,8 +102,12 @@ class Context:
         other = [part for part, own in self._fingerprint().items() if stored[part] != own]
         if other == ["dtype"]:
             raise HydraError(f"The context {path} was saved in {stored['dtype']}. Load the model with that dtype.")
+        if not other and CELLS in tensors:
+            tensors = sealed_file.unpack(CELLS, tensors)
+            if (capacity := capacity_of(tensors[CELLS])) != capacity_of(wanted[CELLS]):
+                raise HydraError(f"The context {path} has another size. Load the model with capacity={capacity}.")
         if other or _layout(tensors) != _layout(wanted):
-            parts = " and ".join(other or ["capacity or state"])
+            parts = " and ".join(other or ["state"])
             raise HydraError(
                 f"The context {path} was saved by another model: it differs in its {parts}. "
                 "Open it with that model, or read the text again with this one."

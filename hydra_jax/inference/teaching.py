@@ -2,12 +2,10 @@
 
 import collections
 import dataclasses
-import operator
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import SupportsIndex
 
 import jax
 import numpy as np
@@ -46,13 +44,15 @@ class Taught:
 
 
 def checked_capacity(capacity: int) -> int:
-    if isinstance(capacity, bool) or not isinstance(capacity, SupportsIndex) or not 1 <= capacity <= MAX_CAPACITY:
+    if isinstance(capacity, bool) or not isinstance(capacity, int | np.integer) or not 1 <= capacity <= MAX_CAPACITY:
         raise HydraError(f"capacity must be a number of tokens between 1 and {MAX_CAPACITY:,}, not {capacity!r}.")
-    return operator.index(capacity)
+    return int(capacity)
 
 
 def documents_of(texts: Texts) -> Iterable[str]:
     """The strings themselves, or a data source's training documents."""
+    if isinstance(texts, Mapping):
+        raise DataError("texts must be a list of strings, not a mapping. Give its values.")
     if not isinstance(texts, str | os.PathLike | DataConfig):
         return strings(texts, "texts")
     try:

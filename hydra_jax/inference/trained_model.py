@@ -49,9 +49,8 @@ class TrainedModel:
     _taught_tokens: int = dataclasses.field(default=0, init=False)
 
     def __post_init__(self) -> None:
-        module = self.module
-        if self.tokenizer is not None and module.codes is not None and module.long_readout is not None:
-            module.long_codes = nnx.data(module.codes[first_spelt_alike(self.tokenizer, len(module.codes))])
+        if self.tokenizer is not None:
+            self.module.fold_spellings(first_spelt_alike(self.tokenizer, self.module.config.vocab_size))
 
     def __repr__(self) -> str:
         return f"TrainedModel(step={self.step}, length={self.length})"

@@ -97,7 +97,7 @@ class LanguageModel(nnx.Module):
     codes: Codes | None = None
     """The frozen pooler, which `assemble` attaches. Training recalls ahead of the model, and needs none here."""
     long_codes: Codes | None = None
-    """What the long-term memory takes in place of `codes`, where the tokenizer is known: see `htm/spelling.py`."""
+    """What the long-term memory takes in place of `codes`, after `fold_spellings`."""
     taught: long_term.Cells | None = None
     """What `remember` has taught. The forward pass only reads it."""
 
@@ -197,6 +197,11 @@ class LanguageModel(nnx.Module):
         codes = self.codes if self.long_codes is None else self.long_codes
         votes, document = long_term.read_on(document, codes, self.taught, tokens, positions, self.backend)
         return jax.tree.map(lambda x: x.reshape(*shape, -1), votes), document
+
+    def fold_spellings(self, alike: Int[Any, " vocab"] | None) -> None:
+        """Gives each token, in the long-term memory, the columns of the one that `first_spelt_alike` names."""
+        if alike is not None and self.codes is not None and self.long_readout is not None:
+            self.long_codes = nnx.data(self.codes[alike])
 
     def outgrows_window(self, reach: int | None) -> bool:
         """Whether a document of `reach` tokens, or with None of any length, needs a long-term memory of its own."""

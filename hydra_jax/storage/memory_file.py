@@ -1,4 +1,4 @@
-"""The file that holds a taught memory. It lists only the buckets in use, so its size follows the text."""
+"""The file that holds a taught memory."""
 
 from pathlib import Path
 
@@ -7,14 +7,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from hydra_jax.base.errors import HydraError
 from hydra_jax.data import Tokenizer
-from hydra_jax.storage.sealed_file import MEMORY, digest
+from hydra_jax.storage.sealed_file import MEMORY, digest, pack, unpack
 
 
 def write(path: Path, cells: ArrayLike, tokens: int, tokenizer: Tokenizer, codes: ArrayLike) -> None:
-    words = np.asarray(cells)
-    used = words.any(-1)
-    header = {"tokens": tokens, "made_for": _made_for(tokenizer, codes)}
-    MEMORY.write(path, header | {"shape": words.shape}, {"used": np.packbits(used), "words": words[used]})
+    MEMORY.write(path, {"tokens": tokens, "made_for": _made_for(tokenizer, codes)}, pack("cells", cells))
 
 
 def read(path: Path, tokenizer: Tokenizer, codes: ArrayLike) -> tuple[NDArray[np.int32], int]:
@@ -26,10 +23,7 @@ def read(path: Path, tokenizer: Tokenizer, codes: ArrayLike) -> tuple[NDArray[np
                 f"The memory {path} was made for another {part}. Open it with the checkpoint that it was taught to, "
                 "or an export of that, or teach this model the text again."
             )
-    cells = np.zeros(header["shape"], np.int32)
-    used = np.unpackbits(tensors["used"], count=cells[..., 0].size).reshape(cells.shape[:-1])
-    cells[used.view(bool)] = tensors["words"]
-    return cells, header["tokens"]
+    return unpack("cells", tensors)["cells"], header["tokens"]
 
 
 def _made_for(tokenizer: Tokenizer, codes: ArrayLike) -> dict[str, str]:

@@ -139,9 +139,11 @@ def check_resumable(old: Config, new: Config, folder: Path) -> None:
 
 def inherit(source: Config, config: Config, folder: Path) -> Config:
     """`config` with the model and the memory of `source`, the run in `folder`. It must not have asked for others."""
-    memory = dataclasses.replace(source.htm, regions=config.htm.regions)
-    inherited = dataclasses.replace(config, model=source.model, memory=source.memory, htm=memory, no_htm=source.no_htm)
     chosen = differences(preset(config.preset), config)
+    htm = dataclasses.replace(source.htm, regions=config.htm.regions)
+    capacity = (config if "memory.capacity" in chosen else source).memory.capacity  # No weight depends on it.
+    memory = dataclasses.replace(source.memory, capacity=capacity)
+    inherited = dataclasses.replace(config, model=source.model, memory=memory, htm=htm, no_htm=source.no_htm)
     if clashes := {name: values for name, values in differences(inherited, config).items() if name in chosen}:
         changes = "; ".join(f"{flag(name)} is {there} there, not {here}" for name, (there, here) in clashes.items())
         raise HydraError(f"The weights in {folder} belong to another model: {changes}. Leave those flags out.")

@@ -59,6 +59,21 @@ class Kind(NamedTuple):
 CONTEXT, MEMORY = Kind("context", 1), Kind("memory", 1)
 
 
+def pack(name: str, cells: Any) -> Tensors:
+    """Only the buckets in use, so that a file's size follows its text."""
+    used = np.asarray(cells).any(-1)
+    return {f"{name}.shape": np.array(cells.shape), f"{name}.used": np.packbits(used), name: np.asarray(cells)[used]}
+
+
+def unpack(name: str, tensors: Tensors) -> Tensors:
+    """`tensors`, with the whole cells in place of what `pack` made of them."""
+    rest = dict(tensors)
+    cells = np.zeros(rest.pop(f"{name}.shape"), np.int32)
+    used = np.unpackbits(rest.pop(f"{name}.used"), count=cells[..., 0].size).reshape(cells.shape[:-1])
+    cells[used.view(bool)] = rest[name]
+    return rest | {name: cells}
+
+
 def digest(tensors: Tensors) -> str:
     """A SHA-256 of the names, dtypes, shapes and values."""
     parts = {name: [x.dtype.name, x.shape, hashlib.sha256(x.tobytes()).hexdigest()] for name, x in tensors.items()}

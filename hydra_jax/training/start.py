@@ -11,7 +11,7 @@ from hydra_jax.base.errors import HydraError
 from hydra_jax.base.paths import expand
 from hydra_jax.config import Config, differences, from_dict
 from hydra_jax.config.checks import flag
-from hydra_jax.config.earlier import DEFAULTS, with_first_defaults
+from hydra_jax.config.earlier import DEFAULTS, with_defaults_of
 from hydra_jax.data import Corpus, Tokenizer, make_tokenizer, open_corpus
 from hydra_jax.htm.switch import htm_of
 from hydra_jax.model.abstract import abstract_model
@@ -155,7 +155,7 @@ def _resume(config: Config, folder: Path, done: int, display: Display) -> Run:
     tokenizer = checkpoints.load_tokenizer(folder, done)
     config = _with_vocabulary(config, stored.config.model.vocab_size)  # An import's may be padded past its tokenizer's.
     if stored.defaults < DEFAULTS:
-        asked, config = config, with_first_defaults(config, stored.config)
+        asked, config = config, with_defaults_of(stored.defaults, config, stored.config)
         if kept := ", ".join(f"{flag(name)} {value}" for name, (_, value) in differences(asked, config).items()):
             display.note(f"the run keeps the defaults that it began with: {kept}")
     if config.init_from is not None and stored.config.init_from is not None:

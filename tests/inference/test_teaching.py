@@ -9,7 +9,8 @@ import hydra_jax
 from hydra_jax import HydraError
 from hydra_jax.cli import main
 from hydra_jax.inference import generation, teaching
-from hydra_jax.storage import sealed_file
+from hydra_jax.storage import reading, sealed_file
+from hydra_jax.training.validation import validate
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EXPORT, LONG_TERM = FIXTURES / "export_format_3" / "safetensors", FIXTURES / "long_term_format_1"
@@ -97,6 +98,7 @@ def test_how_texts_are_cut_and_passed_changes_nothing(model, monkeypatch, tmp_pa
         (["word " * 1000], "put a text itself in a list"),
         ([[FILLER * 9, b"bytes"]], "item 1 is of type bytes"),
         ([["", ""]], "no text to remember"),
+        ([{"title": "text"}], "not a mapping"),
         ([None], "must be a list of strings"),
         ([["a"], 0], "capacity must be a number of tokens between 1 and"),
         ([["a"], 9000], "has room for 3,000 tokens, which cannot change"),
@@ -139,7 +141,7 @@ def test_a_memory_file_is_refused_with_the_cause(model, tmp_path):
     with pytest.raises(HydraError, match="format version 2"):
         model.load_memory(path)
     whole = (LONG_TERM / "memory.safetensors").read_bytes()
-    for damaged in whole[:-9], whole[:999] + bytes([whole[999] ^ 1]) + whole[1000:], b"":
+    for damaged in whole[:-9], whole[:1999] + bytes([whole[1999] ^ 1]) + whole[2000:], b"":
         path.write_bytes(damaged)
         with pytest.raises(HydraError, match="cut short, altered or not a memory"):
             model.load_memory(path)
@@ -161,6 +163,18 @@ def test_an_earlier_model_says_why_it_cannot_remember(path, why):
             call()
 
 
+def test_a_context_of_another_capacity_names_its_own():
+    with pytest.raises(HydraError, match="Load the model with capacity=600"):
+        hydra_jax.load(EXPORT, capacity=60).context(LONG_TERM / "context.safetensors")
+
+
+def test_validation_scores_a_row_as_evaluation_does(model):
+    text, stored = STORED[:70] + (CUE + ANSWER).lower() * 2, reading.read(EXPORT)
+    config = hydra_jax.preset("tiny", model=stored.model, htm=stored.branch, memory=stored.memories, val_batch=1)
+    validated = validate(config, stored.weights, stored.codes, model.tokenizer, [text])
+    assert validated.loss == pytest.approx(model.evaluate([text]).loss, rel=1e-5)
+
+
 def test_only_rows_that_can_outgrow_the_window_get_cells():
     module, ids = hydra_jax.load(EXPORT, capacity=2**20).module, [np.zeros(5, np.int32)]
     assert [generation.most_rows(module, ids, count) < 128 for count in (20, 21)] == [False, True]
@@ -180,3 +194,15 @@ def test_the_commands_carry_a_memory_and_never_replace_one_unasked(model, tmp_pa
     assert capsys.readouterr().out == ANSWER + "\n"
     assert main(["eval", *flags, "--memory", out, "--data", str(text), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["loss"] < 2
+
+
+@pytest.mark.gpu
+def test_a_gpu_teaches_the_stored_cells_and_decodes_from_both_memories(model):
+    assert model.generate([STORED + CUE] * 3, 8) == [ANSWER[:8]] * 3
+    context = model.context()
+    context.read(STORED)
+    assert context.generate(CUE, 8) == ANSWER[:8]
+    model.remember([STORED])
+    assert model.generate([CUE], 8) == [ANSWER[:8]]
+    stored = hydra_jax.load(EXPORT, memory=LONG_TERM / "memory.safetensors")
+    np.testing.assert_array_equal(model.module.taught, stored.module.taught)

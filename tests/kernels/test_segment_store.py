@@ -41,7 +41,8 @@ def test_interpreted_triton_equals_the_reference():
 
     with harness.interpreting():
         found = assert_equals_the_reference(run, *case(2, 150, 2, epochs=2))
-        assert_equals_the_reference(run, *case(2, 50, 40))
+        assert_equals_the_reference(run, *(sparse := case(2, 50, 40)))
+        np.testing.assert_array_equal(triton.visit(*jax.device_put(sparse), False)[0], reference.visit(*sparse)[0])
     assert found.permanences.all(-1).any()
 
 
@@ -71,6 +72,16 @@ def test_visits_of_the_wrong_shape_are_refused():
     store, visits = case(2, 5, 3)
     with pytest.raises(ValueError, match=r"must be \[2 lanes, visits\]"):
         visit(store, visits._replace(labels=visits.labels[:, :4]))
+
+
+@pytest.mark.parametrize("backend", ["xla", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_a_loop_carries_a_donated_store_as_decoding_does(backend):
+    store, visits = case(6, 200, 5)
+    wanted_store, wanted = reference.visit(store, visits)
+    loop = jax.jit(functools.partial(jax.lax.scan, functools.partial(visit, backend=backend)), donate_argnums=0)
+    store, found = loop(store, Visits._make(field.reshape(6, 100, 2).swapaxes(0, 1) for field in visits))
+    np.testing.assert_array_equal(store, wanted_store)
+    np.testing.assert_array_equal(np.swapaxes(found, 1, 2).reshape(np.shape(wanted)), wanted)
 
 
 @pytest.mark.gpu

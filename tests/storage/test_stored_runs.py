@@ -66,6 +66,20 @@ def test_the_program_that_began_a_run_under_earlier_defaults_resumes_it_with_the
         hydra_jax.train(dataclasses.replace(program, optimizer=dataclasses.replace(program.optimizer, beta2=0.9)))
 
 
+@pytest.mark.parametrize("run", [3], indirect=True)
+def test_a_run_that_began_before_the_long_term_memory_resumes_without_it(run):
+    stored = read_record(run).config
+    with open_job(dataclasses.replace(stored, memory=dataclasses.replace(stored.memory, long_term=True))) as job:
+        assert job.run.config == stored
+
+
+def test_a_run_that_starts_from_another_may_raise_its_capacity(tmp_path, micro_corpus):
+    settings = {"data": micro_corpus, "out": tmp_path / "run", "init_from": FIXTURES / "run_format_4/run", "steps": 1}
+    memory = dataclasses.replace(hydra_jax.preset("tiny").memory, capacity=5000)
+    with open_job(hydra_jax.preset("tiny", memory=memory, **settings)) as job:
+        assert (job.run.config.memory.capacity, job.run.config.memory.table_rows) == (5000, 96)
+
+
 @pytest.mark.parametrize("name", ["tiny", "440m"])
 def test_a_config_that_only_named_its_preset_keeps_the_settings_of_base(name):
     stored = dataclasses.replace(first_preset("base"), preset=name, length=64)
