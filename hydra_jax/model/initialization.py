@@ -7,7 +7,8 @@ from hydra_jax.model.attention import Attention
 from hydra_jax.model.language_model import LanguageModel
 
 EMBEDDING_GAIN, INPUT_GAIN, DT_GAIN = 0.3, 0.5, 5.0
-SILENT_SENTINEL, SILENT_GATE = 22.0, -16.0  # The logits at which a memory takes under 1e-3 of any prediction.
+# The logits at which a memory takes under 1e-3 of any prediction.
+SILENT_SENTINEL, SILENT_GATE, SILENT_ODDS = 22.0, -16.0, -9.0
 
 
 def tune(model: LanguageModel) -> None:
@@ -35,3 +36,6 @@ def silence_memories(model: LanguageModel) -> None:
         model.pointer.scalars[...] = model.pointer.scalars[...].at[0].set(SILENT_SENTINEL)
     if model.branch is not None:
         model.readout.gate_signals[...] = model.readout.gate_signals[...].at[0].set(SILENT_GATE)
+    if model.long_readout is not None:
+        model.long_readout.gate_slopes[...] *= 0
+        model.long_readout.gate_signals[...] = jnp.zeros(4).at[0].set(SILENT_ODDS)

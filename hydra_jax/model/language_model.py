@@ -273,7 +273,9 @@ class LanguageModel(nnx.Module):
     def mixture(self, features: Float[Array, "*tokens width"], recalled: htm.Recall | None) -> htm.Mixture | None:
         """How the gate splits each position's probability between the head and the votes."""
         if self.pointer is not None or self.long_readout is not None:
-            warnings.warn("`mixture` leaves out the pointer and the long-term memory. Use `forward`.", stacklevel=2)
+            warnings.warn(
+                "`mixture` leaves out this model's pointer and long-term memory. Use `forward`.", stacklevel=2
+            )
         return self._votes(features, recalled)
 
     def _votes(self, features: Float[Array, "*tokens width"], recalled: htm.Recall | None) -> htm.Mixture | None:

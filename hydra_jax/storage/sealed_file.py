@@ -37,7 +37,7 @@ class Kind(NamedTuple):
             path.open("rb").close()  # The library's own errors do not say why.
             tensors = safetensors.numpy.load_file(path)
             header = json.loads(tensors.pop("header").tobytes())
-            if header["kind"] != self.name:
+            if header["kind"] in {CONTEXT.name, MEMORY.name} - {self.name}:
                 raise HydraError(f"{path} holds a {header['kind']}, not a {self.name}.")
             check_format(f"The {self.name} {path}", header["format"], self.format)
             checksum = header.pop("checksum")

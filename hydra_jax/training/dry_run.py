@@ -145,6 +145,8 @@ def _sent(jaxpr: Jaxpr, sizes: dict[str, int]) -> collections.Counter[str]:
     for equation, repeats in _equations(jaxpr):
         if equation.primitive.name in purposes:
             purpose, rounds = purposes[equation.primitive.name]
+            if equation.primitive.name == "all_gather" and equation.invars[0].aval.dtype == "int32":
+                purpose = "gathering tokens"
             axes = equation.params.get("axes") or equation.params["axis_name"]
             ring = math.prod(sizes[axis] for axis in jax.tree.leaves(axes))
             sides = equation.invars, equation.outvars

@@ -115,7 +115,7 @@ def test_prompts_give_the_same_samples_in_several_batches_as_in_one(model, monke
     prompts = [model.tokenizer.encode_documents([text]) for text in texts]
     sampler, bos = Sampler.checked(288, 3.0, None, 1.0, 5), model.tokenizer.bos_id
     (whole,) = generation.generate(model.module, prompts, 12, sampler, bos=bos)
-    monkeypatch.setattr(generation, "batches", lambda _: [[2], [1, 3, 3, 3], [0]])  # Shapes that other tests compile.
+    monkeypatch.setattr(generation, "batches", lambda *_: [[2], [1, 3, 3, 3], [0]])  # Other tests compile these.
     assert model.generate_tokens(prompts, 12, 3.0, seed=5) == whole.tolist()
     wanted = [model.tokenizer.decode(itertools.takewhile(bos.__ne__, ids)) for ids in whole.tolist()]
     assert model.generate(texts, 12, 3.0, seed=5) == wanted

@@ -128,7 +128,8 @@ def test_memories_added_to_a_backbone_start_by_changing_nothing():
         ("previous_token", {"previous"}),
         ("pointer", {"pointer"}),
         ("vote_input", {"vote_input"}),
-        ("htm", {"readout", "vote_input"}),
+        ("htm", {"readout", "vote_input", "long_readout"}),
+        ("long_term", {"long_readout"}),
     ],
 )
 def test_each_memory_has_its_own_switch(switch, parts):

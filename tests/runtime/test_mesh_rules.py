@@ -138,7 +138,8 @@ def test_dealing_out_split_matrices_equals_working_on_whole_ones(axis, count):
     np.testing.assert_array_equal(np.concatenate(parts, 1 + axis), function(whole))
 
 
-def test_the_base_step_and_its_branch_lower_for_eight_h200s():
+def test_the_base_step_and_its_branch_lower_for_eight_h200s(monkeypatch):
+    monkeypatch.setattr("pallas_kernels.segment_store.op.triton_obstacle", lambda: "cannot be lowered without a GPU")
     config, placement = hydra_jax.preset("base"), Placement.abstract((1, 8))
     vocab = config.model.vocab_size
     memory = placement.shapes(hydra_jax.htm.state_shapes(config.htm, vocab), WHOLE)
@@ -159,7 +160,10 @@ def test_the_base_step_and_its_branch_lower_for_eight_h200s():
     _, shapes, _ = model = abstract_model(config)
     matrices = itertools.compress(*map(jax.tree.leaves, (shapes, model.large)))
     row_sizes = f"{4 * config.memory.table_rows}x1xf32"
-    assert sorted(gathered) == sorted([row_sizes, *("{}x{}xbf16".format(*weight.shape) for weight in matrices)])
+    tokens = "128x525xi32", "128x512xi32", "128x512xi32"
+    assert sorted(gathered) == sorted(
+        [row_sizes, *tokens, *("{}x{}xbf16".format(*weight.shape) for weight in matrices)]
+    )
     assert "custom_call @mosaic_gpu" in learning
     assert "psum" in recalling and "all_gather" not in recalling
     assert ("triton_kernel_call" in recalling) == bool(importlib.util.find_spec("jax_triton"))
@@ -184,6 +188,7 @@ def test_a_dry_run_counts_what_moves_and_touches_nothing(tmp_path, monkeypatch, 
     sent = {name: mib * 2**20 for name, mib in plan.sent_per_device_and_step_mib.items()}
     gathered = 2 * 4 * split * 3 / 4  # Two passes, in float32, on a ring of four.
     assert sent["gathering weights"] == gathered + 4 * len(tables) * 3 / 4  # And the size of each row's update.
+    assert sent["gathering tokens"] == 4 * 16 * (45 + 32 + 32) * 7 / 8
     # The targets' weights, the loss, the gate and the anomaly are summed too; over fsdp, the norm and NorMuon's means.
     means = 1 + sum(weight.shape[1] for weight in hidden)
     assert sent["summing gradients"] == gathered + 4 * split / 4 + 8 * (rest + 4) * 7 / 8 + 8 * means * 3 / 4

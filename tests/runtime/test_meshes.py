@@ -147,13 +147,16 @@ def test_only_the_first_host_reports(relay):
     assert not re.search(r"step \d+/|tokenizer|val_bpb", second.err + second.out)
 
 
-def test_the_compiled_step_moves_only_weights_and_their_gradients(relay):
+def test_the_compiled_step_moves_only_weights_their_gradients_and_tokens(relay):
     """Each array that a collective gives has the size of a weight, of a part of one, or of the optimizer's state."""
     sizes = {leaf.size for leaf in jax.tree.leaves(state_shapes(relay.config))}
     moves = re.findall(
         r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-\w+)[-\w]*\(", relay.program.read_text()
     )
     assert {kind for _, kind in moves} == {"all-gather", "all-reduce", "reduce-scatter", "all-to-all"}
+    tokens = sorted(result.partition("{")[0] for result, _ in moves if result.startswith("s32"))
+    assert tokens == ["s32[16,32]", "s32[16,32]", "s32[16,45]"]  # For the long-term memory, with positions and targets.
+    moves = [(result, kind) for result, kind in moves if not result.startswith("s32")]
     for result, kind in moves:
         for shape in re.findall(r"\[([\d,]*)]", result):
             size = math.prod(int(side) for side in shape.split(",") if side)

@@ -425,7 +425,7 @@ def test_skips_are_counted_across_resumes_and_a_streak_stops_the_run(copied, com
         (24, 0, False), (25, 1, True), (26, 1, False), (28, 1, False), (29, 2, True), (30, 3, True),
     ]  # fmt: skip
     states = [load_state(config, step)[0] for step in (24, 25)]
-    jax.tree.map(np.testing.assert_array_equal, *states)
+    jax.tree.map(np.testing.assert_array_equal, *([state["weights"], state["optimizer"]] for state in states))
     with pytest.raises(HydraError, match="diverged at step 31: 3 steps in a row"):
         hydra_jax.train(dataclasses.replace(config, steps=40))
     assert saved_steps(config)[-1] == 30

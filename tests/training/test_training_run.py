@@ -234,7 +234,7 @@ def test_an_import_starts_a_run_and_gains_the_memory(finished_run, tmp_path, mon
     monkeypatch.setattr(trainer, "schedule", lambda options, step, steps: 0.0)
     hydra_jax.train(config)
     weights = reading.read(tmp_path / "run").weights
-    assert all(weights.pop(name) is not None for name in ("readout", "pointer", *INPUT_MEMORIES))
+    assert all(weights.pop(name) is not None for name in ("readout", "long_readout", "pointer", *INPUT_MEMORIES))
     jax.tree.map(np.testing.assert_array_equal, weights, reading.read(imported).weights)
     gained, alone = (jax.nn.softmax(hydra_jax.load(path).logits([[5, 9] * 8])) for path in (config.out, imported))
     np.testing.assert_allclose(gained, alone, atol=1e-3)
