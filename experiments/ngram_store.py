@@ -20,10 +20,9 @@ class NgramStore:
         """`Votes` for each of `tokens`, as one row: at each order, the commonest successors."""
         contexts, spans = _contexts(tokens, self._bos), {}
         for depth in range(min(ORDERS), DEPTH + 1):
-            ends = (_keys(np.where(np.arange(DEPTH) < depth, contexts, fill)) for fill in (0, 2**31 - 1))
-            spans[depth] = np.stack([np.searchsorted(self._keys, end) for end in ends], 1) * (
-                contexts[:, [depth - 1]] > 0
-            )
+            low, high = (_keys(np.where(np.arange(DEPTH) < depth, contexts, fill)) for fill in (0, 2**31 - 1))
+            span = np.searchsorted(self._keys, low), np.searchsorted(self._keys, high, "right")
+            spans[depth] = np.stack(span, 1) * (contexts[:, [depth - 1]] > 0)
         votes = np.zeros((3, len(tokens), len(ORDERS), SLOTS), np.int32)
         votes[0] = -1
         for index, order in enumerate(ORDERS):

@@ -48,9 +48,10 @@ class LongReadout(nnx.Module):
         agreement = jnp.where(votes.successors == successor, jnp.exp(log_shares), 0).sum(-1)
         bias, on_agreement, on_permanence, on_count = self.gate_signals[...]
         pieces = (jnp.clip(depth[..., 0], low, high) - low for low, high in itertools.pairwise(KNOTS))
+        slopes = jnp.abs(self.gate_slopes[...])  # A corpus of boilerplate must not teach it to distrust long matches.
         log_odds = (
             bias
-            + sum(self.gate_slopes[index] * piece for index, piece in enumerate(pieces))
+            + sum(slopes[index] * piece for index, piece in enumerate(pieces))
             + on_agreement * agreement
             + on_permanence * jnp.log(jnp.maximum(permanence[..., 0], 1))
             + on_count * jnp.log(jnp.maximum(votes.permanences[..., :SLOTS].sum(-1), 1))

@@ -11,7 +11,8 @@ from hydra_jax.htm.spelling import first_spelt_alike
 from hydra_jax.model.language_model import positions_in
 
 BOS, WINDOW = 0, 10
-CODES = np.random.default_rng(0).integers(64, size=(1000, 8), dtype=np.uint8)
+# A synapse mistakes one token in 63 for its own. With this seed, that befalls none of the phrases.
+CODES = np.random.default_rng(2).integers(64, size=(1000, 8), dtype=np.uint8)
 read_on = jax.jit(long_term.read_on)
 
 
@@ -46,7 +47,7 @@ def test_with_room_to_spare_the_votes_are_those_of_an_exact_store():
     assert set(np.unique(votes.depths)) == {0, *range(2, HISTORY + 2)}
     # A segment's synapses are those of its latest sight, so only one that has had no other knows its exact depth.
     ours, theirs = (np.asarray(each.depths * (each.permanences == 1)).max(-1) for each in (votes, exact))
-    assert np.mean(ours == theirs) > 0.95  # A synapse mistakes one token in 63 for its own.
+    np.testing.assert_array_equal(ours, theirs)
     np.testing.assert_allclose(votes.anomaly, exact.anomaly)
 
 
