@@ -12,7 +12,7 @@ from hydra_jax.model.language_model import positions_in
 
 BOS, WINDOW = 0, 10
 # A synapse mistakes one token in 63 for its own. With this seed, that befalls none of the phrases.
-CODES = np.random.default_rng(2).integers(64, size=(1000, 8), dtype=np.uint8)
+CODES = np.random.default_rng(0).integers(64, size=(1000, 8), dtype=np.uint8)
 read_on = jax.jit(long_term.read_on)
 
 
@@ -48,7 +48,8 @@ def test_with_room_to_spare_the_votes_are_those_of_an_exact_store():
     # A segment's synapses are those of its latest sight, so only one that has had no other knows its exact depth.
     ours, theirs = (np.asarray(each.depths * (each.permanences == 1)).max(-1) for each in (votes, exact))
     np.testing.assert_array_equal(ours, theirs)
-    np.testing.assert_allclose(votes.anomaly, exact.anomaly)
+    np.testing.assert_array_equal(votes.anomaly, jax.device_put(exact).anomaly)
+    assert (votes.anomaly[0, 0], votes.anomaly[0, 17]) == (1, 0)
 
 
 @pytest.mark.parametrize(("tokens", "least", "most"), [(2000, 0.999, 1), (20_000, 0, 0.01)])
