@@ -162,7 +162,8 @@ class Tokenizer:
                 f"encode takes one string, not {type(text).__name__}. Decode bytes first, and give a list of "
                 "strings to encode_documents."
             )
-        return list(self.encode_documents([text])[1:].tolist())
+        ids: list[int] = self.encode_documents([text])[1:].tolist()
+        return ids
 
     def encode_documents(self, documents: Iterable[str]) -> NDArray[np.int32]:
         """The documents end to end, each after a BOS. Other threads run meanwhile."""

@@ -49,7 +49,7 @@ def backends(config: HtmConfig, backend: Backend = "auto") -> dict[str, Choice]:
 def recall_backend(config: HtmConfig, backend: Backend = "auto") -> Choice:
     """The backend of the temporal memory, the branch's only op once the pooler is frozen."""
     shape = {"groups": config.pooler.groups, "cells": config.cells}
-    return temporal_memory.choose_backend(**shape, backend=_memory_backend(backend))
+    return temporal_memory.choose_backend(**shape, backend=memory_backend(backend))
 
 
 @functools.partial(jax.jit, static_argnames=("config", "backend"))
@@ -117,7 +117,7 @@ def recall_from(
     starts = jnp.zeros(tokens.shape, bool) if starts is None else starts
     columns = jnp.take(codes, tokens, axis=0, mode="clip")
     regions, activity = temporal_memory.temporal_memory(
-        regions, columns, tokens, starts, config.rule, backend=_memory_backend(backend)
+        regions, columns, tokens, starts, config.rule, backend=memory_backend(backend)
     )
     return Recall(activity.successors, activity.levels, activity.anomaly), regions
 
@@ -135,6 +135,6 @@ def _freeze(pooler: SpatialPooler, fingerprints: Sdrs, backend: Backend) -> HtmS
     return HtmState(pooler, codes, jnp.zeros(len(fingerprints), jnp.int32))
 
 
-def _memory_backend(backend: Backend) -> Backend:
-    """A run's backend applies to each op that has it, and the temporal memory has no Pallas kernel."""
+def memory_backend(backend: Backend) -> Backend:
+    """A run's backend applies to each op that has it, and neither temporal memory has a Pallas kernel."""
     return "auto" if backend == "pallas" else backend

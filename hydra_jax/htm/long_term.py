@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Int32, UInt32
 
-from hydra_jax.htm.branch import Codes
+from hydra_jax.htm.branch import Codes, memory_backend
 from pallas_kernels import segment_store
 from pallas_kernels.backends import Backend, default_device
 from pallas_kernels.segment_store import SLOTS, WORDS, Segments, Visits
@@ -82,11 +82,6 @@ def new_document(rows: int, window: int, capacity: int | None) -> Document:
     return Document(jnp.zeros((rows, window + HISTORY), jnp.int32), jnp.zeros(rows, jnp.int32), cells)
 
 
-def choose(backend: Backend) -> Backend:
-    """A run's backend applies to each op that has it, and the segment store has no Pallas kernel."""
-    return "auto" if backend == "pallas" else backend
-
-
 @jax.named_scope("long_term")
 def learn(
     cells: Cells,
@@ -103,7 +98,7 @@ def learn(
     contexts = _contexts(codes, tokens, positions, cells.shape[-2])
     fields = *contexts[:2], _labels(contexts, successors), jnp.zeros_like(contexts.keys)
     visits = Visits._make(field.swapaxes(0, 1).reshape(len(ORDERS), -1) for field in fields)
-    learned: Cells = segment_store.visit(cells, visits, report=False, backend=choose(backend))[0]
+    learned: Cells = segment_store.visit(cells, visits, report=False, backend=memory_backend(backend))[0]
     return learned
 
 
@@ -140,7 +135,7 @@ def read_on(
         learning, looking = (*old[:2], labels, epoch), (*new[:2], jnp.full_like(labels, -1), epoch)
         in_turn = (jnp.stack(pair, axis=-1) for pair in zip(learning, looking, strict=True))
         visits = Visits._make(field.reshape(rows * len(ORDERS), -1) for field in in_turn)
-        lanes, found = segment_store.visit(jax.lax.collapse(cells, 0, 2), visits, backend=choose(backend))
+        lanes, found = segment_store.visit(jax.lax.collapse(cells, 0, 2), visits, backend=memory_backend(backend))
         cells = lanes.reshape(cells.shape)
         votes.append(_votes(new, Segments._make(x[:, 1::2].reshape(*labels.shape, SLOTS) for x in found)))
     if taught is not None:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from hydra_jax.config import MemoryConfig, ModelConfig, Remat, without_cudnn
 from hydra_jax.config.memory import HTM_ONLY
-from hydra_jax.htm import long_term
+from hydra_jax.htm.branch import memory_backend
 from hydra_jax.model import attend
 from hydra_jax.model.attend import ModelBackend
 from hydra_jax.model.attention import Attention
@@ -53,7 +53,7 @@ def backends(
     if memories.pointer:
         choices["pointer"] = pointer.choose_backend(size=SIZE, dtype=dtype, backend=without_cudnn(backend))
     if memories.long_term and memories.htm:
-        choices["long-term memory"] = segment_store.choose_backend(long_term.choose(without_cudnn(backend)))
+        choices["long-term memory"] = segment_store.choose_backend(memory_backend(without_cudnn(backend)))
     return choices
 
 
