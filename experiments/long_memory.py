@@ -36,6 +36,7 @@ def parse_arguments(argv):
     )
     parser.add_argument("--rows", type=int, default=16, help="documents for each task and distance")
     parser.add_argument("--facts", type=int, default=100)
+    parser.add_argument("--reworded", type=int, default=0, help="facts to ask for with one word of the cue changed")
     parser.add_argument("--tokens", type=int, default=1_000_000, help="of --text, to hide the facts in")
     parser.add_argument("--chapters", help="a source whose documents are one book's chapters")
     parser.add_argument("--unrelated", nargs="*", default=[], help="sources to teach in place of those chapters")
@@ -108,20 +109,20 @@ def store_of(model, texts):
     return NgramStore(model.tokenizer.encode_documents([*texts, ""]), model.tokenizer.bos_id)
 
 
-def facts_recalled(model, texts, count, before):
-    facts = made_up_facts.make_facts(count, model.tokenizer)
-    texts, longest = made_up_facts.hide(facts, texts, before), max(len(model.tokenizer.encode(f.answer)) for f in facts)
+def facts_recalled(model, texts, facts, cues):
+    """How many of the facts that `texts` hold are completed from `cues`."""
+    longest = max(len(model.tokenizer.encode(fact.answer)) for fact in facts)
 
     def completed():
-        answers = model.generate([fact.cue for fact in facts], longest)
+        answers = model.generate(cues, longest)
         return sum(answer.startswith(fact.answer) for answer, fact in zip(answers, facts, strict=True))
 
-    def is_greedy(fact):
-        answer = list(rival_predictions(model, store, fact.cue + fact.answer))[len(model.tokenizer.encode(fact.cue)) :]
+    def is_greedy(fact, cue):
+        answer = list(rival_predictions(model, store, cue + fact.answer))[len(model.tokenizer.encode(cue)) :]
         return all(distribution.argmax() == token for token, distribution in answer)
 
     store = store_of(model, texts)
-    figures = {"neither": completed(), "n-gram store": sum(map(is_greedy, facts))}
+    figures = {"neither": completed(), "n-gram store": sum(map(is_greedy, facts, cues))}
     figures |= {"tokens": model.remember(texts).tokens, "htm": completed()}
     model.forget()
     return figures
@@ -141,8 +142,13 @@ def measures(arguments):
     model.require_long_term()
     texts = first_tokens(model, arguments.text, arguments.tokens)
     if arguments.facts:
-        yield "facts that begin a line", facts_recalled(model, texts, arguments.facts, "\n")
-        yield "facts within a line", facts_recalled(model, texts, arguments.facts, " ")
+        facts = made_up_facts.make_facts(arguments.facts, model.tokenizer)
+        for name, before in {"facts that begin a line": "\n", "facts within a line": " "}.items():
+            yield name, facts_recalled(model, made_up_facts.hide(facts, texts, before), facts, [f.cue for f in facts])
+    if arguments.reworded:
+        facts, reworded = made_up_facts.reworded_facts(arguments.reworded, model.tokenizer)
+        for name, cues in reworded.items():
+            yield f"reworded: {name}", facts_recalled(model, made_up_facts.hide(facts, texts), facts, cues)
     if arguments.chapters:
         taught = list(documents_of(arguments.chapters))
         held_out = taught[HELD_OUT // 2 :: HELD_OUT]
