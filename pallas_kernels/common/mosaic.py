@@ -65,6 +65,10 @@ def load_transposed(ref: Ref) -> Array:
     return plgpu.layout_cast(load_direct(transposed(ref), plgpu.Layout.WGMMA_TRANSPOSED), TILE)
 
 
+def store(ref: Ref, tile: Array) -> None:
+    ref[...] = tile
+
+
 def store_transposed(ref: Ref, tile: Array) -> None:
     transposed(ref)[...] = plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)
 

@@ -1,5 +1,6 @@
 """Every use of JAX's and Triton's private parts. `tests/kernels/common/test_patches.py` fails when they change."""
 
+import dataclasses
 import functools
 import importlib
 import sys
@@ -64,6 +65,21 @@ def widen(tile: Array) -> Array:
     return unpack(tile)
 
 
+def reciprocal(tile: Array) -> Array:
+    """Of float32 numbers that are not subnormal, in one instruction where a division takes five."""
+
+    @plgpu.inline_mgpu(arg_types=(TILE,), return_type=plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=TILE))
+    def invert(_: Any, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        registers = np.empty_like(values.registers)
+        for i, pair in np.ndenumerate(values.registers):
+            parts = vector.extract(pair, [], [0]), vector.extract(pair, [], [1])
+            inverses = [llvm.inline_asm(x.type, [x], "rcp.approx.ftz.f32 $0, $1;", "=f,f") for x in parts]
+            registers[i] = vector.from_elements(pair.type, inverses)
+        return mgpu.FragmentedArray(_registers=registers, _layout=values.layout, _is_signed=None)
+
+    return invert(tile)
+
+
 def per_warp(ref: Any) -> Array:
     """A tile of `ref`'s 2 or 4 rows, each repeated. A warp holds 16 adjacent rows of a tile, so it needs just one.
 
@@ -81,3 +97,42 @@ def per_warp(ref: Any) -> Array:
         return loaded.broadcast_in_dim(result.shape, (1,), mgpu.WGMMA_LAYOUT)
 
     return load_row(ref)
+
+
+def store_warp_sums(ref: Any, tile: Array) -> None:
+    """Stores each warp's sums over its 16 rows of a 64 x 64 tile, as that warp's row of `ref`.
+
+    Each shuffle hands half of a lane's sums to another lane, which takes 14 shuffles where `sum` takes 48.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), TILE))
+    def store(_: Any, table: Any, values: mgpu.FragmentedArray) -> None:
+        thread = mgpu.utils.thread_idx()
+
+        def bits(mask: int) -> ir.Value:
+            return arith.andi(thread, mgpu.c(mask, thread.type))
+
+        sums = [arith.addf(upper, lower) for upper, lower in values.registers.reshape(-1, 2)]
+        for distance in (16, 8, 4):
+            is_right = arith.cmpi(arith.CmpIPredicate.ne, bits(distance), mgpu.c(0, thread.type))
+            sums = [
+                arith.addf(
+                    arith.select(is_right, right, left),
+                    mgpu.utils.shfl_bfly(arith.select(is_right, left, right), distance),
+                )
+                for left, right in zip(sums[: len(sums) // 2], sums[len(sums) // 2 :], strict=True)
+            ]
+        place = arith.shrui(bits(96), mgpu.c(5, thread.type)), arith.addi(bits(31), bits(31))
+        vector.store(sums[0], table, [arith.index_castui(ir.IndexType.get(), part) for part in place], alignment=8)
+
+    store(ref, tile)
+
+
+def untiled(buffer: Any) -> Any:
+    """An `operand_buffer` of 64 columns without its tiling, which at that width moves no byte.
+
+    A copy into this view may come from an array of any length. The tiling would need a multiple of 8.
+    """
+    unswizzle, _untile, *indices = buffer.transforms
+    flat = buffer.ref.reshape(*buffer.ref.shape[:-4], -1, 64)
+    return dataclasses.replace(flat, transforms=(*flat.transforms, unswizzle, *indices))

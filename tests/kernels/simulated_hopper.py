@@ -33,6 +33,10 @@ def _per_warp(ref):
     return jnp.repeat(ref[...], mosaic.ROWS // ref.shape[0], axis=0)
 
 
+def _store_warp_sums(ref, tile):
+    ref[...] = tile.reshape(patches.WARPS, -1, tile.shape[1]).sum(axis=1)
+
+
 @contextlib.contextmanager
 def interpreted():
     """Interprets kernels on the CPU, where memory starts as NaN, and fails if any of them has a race."""
@@ -41,7 +45,10 @@ def interpreted():
         backends.assuming("an interpreted H200", (9, 0)),  # Its own name keeps these traces apart from the real ones.
         mock.patch.object(mosaic, "multiply", _multiply),
         mock.patch.object(patches, "widen", lambda tile: tile.astype(jnp.float32)),  # Inline PTX.
+        mock.patch.object(patches, "reciprocal", jnp.reciprocal),
         mock.patch.object(patches, "per_warp", _per_warp),  # The interpreter has no warps.
+        mock.patch.object(patches, "store_warp_sums", _store_warp_sums),
+        mock.patch.object(patches, "untiled", lambda buffer: buffer),  # Nor has it tiles.
         # The interpreter's callbacks are an effect, which `remat` would refuse to repeat.
         mock.patch.object(effects.remat_allowed_effects, "_effect_types", rematerialisable),
         jax.default_device(jax.devices("cpu")[0]),

@@ -13,12 +13,13 @@ from .. import chunks
 from ..gate import by_rank, finish, is_plain, kernel_terms
 from ..operands import Projection, ScanLayout, ScanOutput, ScanWeights, Ssm, Starts
 from ..tables import CHUNK, Operands, Tables, make_tables
-from ..terms import Terms, rotate
+from ..terms import Terms
 from .angles import running_angles
 from .backward_chunks import chunk_gradients, table_gradients
-from .backward_states import state_gradients
 from .bounds import angle_bounds, make_bounds
 from .forward import forward
+from .segments import Segments, make_segments
+from .states import state_gradients
 from .tiles import ANGLES, HEAD, STATE, Bounds
 
 RANKS = (1, 2, 4)  # A rank has whole warps to itself.
@@ -68,7 +69,7 @@ def attend(
 
 type Results = tuple[Array, Array | None]
 type Inputs = tuple[Projection, Tables, Bounds, Array | None, Ssm | None]
-type Residuals = tuple[Operands, Array, Array | None, Array | None]
+type Residuals = tuple[Operands, Segments | None, Array | None, Array | None, Array | None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
@@ -81,22 +82,22 @@ def _forward(
     inputs: Inputs, layout: ScanLayout, keep_final: bool, keep_entering: bool = True
 ) -> tuple[Results, Residuals]:
     projection, tables, bounds, mimo_x, initial = inputs
-    angles, turns = running_angles(tables, angle_bounds(bounds, layout.rank))
-    operands = Operands(projection, tables, bounds, angles, mimo_x)
-    y, final, entering = forward(operands, initial, layout, keep_final=keep_final, keep_entering=keep_entering)
-    final = None if final is None else rotate(final, -turns[:, :, None])
-    return (y, final), (operands, turns, entering, initial)
+    operands = Operands(projection, tables, bounds, running_angles(tables, angle_bounds(bounds, layout.rank)), mimo_x)
+    segments = make_segments(operands)
+    y, final, entering = forward(
+        operands, segments, initial, layout, keep_final=keep_final, keep_entering=keep_entering
+    )
+    return (y, final), (operands, segments, y if is_plain(layout) else None, entering, initial)
 
 
 @functools.partial(jax.jit, static_argnames="layout")
 def _backward(layout: ScanLayout, residuals: Residuals, cotangents: Results) -> tuple[Any]:
-    operands, turns, entering, initial = residuals
+    operands, segments, y, entering, initial = residuals
     assert entering is not None
+    # The final state acts as one more query after the last token, so the chunks' angles get no gradient from its turn.
     d_y, d_final = cotangents
-    # Turned like this, the final state acts as one more query after the last token, so it needs no angle gradient.
-    d_final = None if d_final is None else rotate(d_final, turns[:, :, None])
-    d_leaving, d_initial = state_gradients(operands, d_y, d_final, layout, keep_initial=initial is not None)
-    sums = chunk_gradients(operands, entering, d_leaving, d_y, layout)
+    d_leaving, d_initial = state_gradients(operands, segments, d_y, d_final, layout, keep_initial=initial is not None)
+    sums = chunk_gradients(operands, entering, d_leaving, y, d_y, layout)
     d_large, d_tables = sums.d_projection, table_gradients(sums, layout.rank)
     d_projection, d_mimo_x = (d_large, None) if is_plain(layout) else _from_slots(d_large, operands, layout)
     return ((d_projection, d_tables, None, d_mimo_x, d_initial),)

@@ -1,22 +1,34 @@
-"""The forward kernel. One warpgroup walks one head of one row, with the state in its registers."""
+"""The forward kernel. One warpgroup walks one head of one segment, with the state in its registers."""
+
+from typing import Any
 
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from ...common import mosaic
+from ...common import mosaic, patches
 from ...common.mosaic import Ref, Sum, bf16, f32
 from ..gate import is_plain
 from ..operands import ScanLayout, ScanOutput, Ssm
 from ..tables import CHUNK, READ, SKIP, WRITE, ChunkStates, Operands
 from ..terms import KEY, QUERY
 from . import tiles
-from .tiles import HEAD, STATE
+from .segments import TOGETHER, Segments, Unit, kernel, starting_state
+from .states import segment_parts
+from .tiles import ANGLES, HEAD, STATE, VARIANT
+
+VECTORS = {KEY: "key_s", QUERY: "query_s"}
 
 
 def forward(
-    operands: Operands, initial: Ssm | None, layout: ScanLayout, *, keep_final: bool, keep_entering: bool
+    operands: Operands,
+    segments: Segments | None,
+    initial: Ssm | None,
+    layout: ScanLayout,
+    *,
+    keep_final: bool,
+    keep_entering: bool,
 ) -> tuple[ScanOutput, Ssm | None, ChunkStates | None]:
     """Returns y and, if they are to be kept, the final state and the state entering each chunk (in bf16).
 
@@ -26,102 +38,114 @@ def forward(
     rows, chunks, heads = tables.scalars.shape[:3]
     rank, gates = layout.rank, is_plain(layout)
 
-    def mamba3_forward(operands: Operands, initial: Ref, y: Ref, final: Ref, entering: Ref, **smem: Ref) -> None:
+    def mamba3_forward(unit: Unit, inputs: tuple[Any, ...], y: Ref, final: Ref, entering: Ref, **smem: Ref) -> None:
+        operands, segments, initial = inputs
         projection, tables, bounds, angles, mimo_x = operands
-        row, head = lax.axis_index("row"), lax.axis_index("head")
-        key_s, state_s, x_s, written_s = smem["key_s"], smem["state_s"], smem["x_s"], smem["written_s"]
-        keys, queries = (tiles.vector_set(which, head, layout) for which in (KEY, QUERY))
+        row, _, head, first, stop = unit
 
-        # A step moves its inputs to registers first, so one buffer each is enough to load the next step's meanwhile.
-        def fetch(chunk: Array | int) -> None:
+        def shared(chunk: Array | int, side: int) -> Ref:
+            return tiles.shared_vectors(tables.vectors, row, chunk, tiles.vector_set(side, head, layout))
+
+        # Each input has one buffer, which is refilled once the step is done with it. Other warpgroups cover the wait.
+        def fetch_small(chunk: Array | int) -> None:
             mosaic.fetch(
-                smem["loaded"],
-                *tiles.window_copies(projection, row, chunk, heads + head, smem["raw_x"], rank),
-                (angles.at[row, chunk, head], smem["angles_s"]),
+                smem["small_loaded"],
+                (angles.radians.at[row, chunk, head], smem["radians_s"]),
+                (angles.turns.at[row, chunk, head], smem["turns_s"].at[chunk % 2]),
                 (tables.scalars.at[row, chunk, head], smem["scalars_s"].at[chunk % 2]),
-                (tiles.shared_vectors(tables.vectors, row, chunk, keys), smem["shared_key"]),
-                (tiles.shared_vectors(tables.vectors, row, chunk, queries), smem["shared_query"]),
             )
+            if "fx" in VARIANT:
+                plgpu.async_prefetch(tiles.window(projection, row, chunk, heads + head, CHUNK // rank))
+            if "fz" in VARIANT and gates:
+                plgpu.async_prefetch(tiles.window(projection, row, chunk, head))
 
-        def fetch_gate(chunk: Array | int) -> None:
-            mosaic.fetch(smem["gate_loaded"], (tiles.window(projection, row, chunk, head), smem["raw_z"]))
+        def fetch_large(chunk: Array | int) -> None:
+            x = tiles.window_copies(projection, row, chunk, heads + head, patches.untiled(smem["x_s"]), rank)
+            mosaic.fetch(smem["vectors_loaded"], *((shared(chunk, side), smem[name]) for side, name in VECTORS.items()))
+            mosaic.fetch(smem["x_loaded"], *x)
 
         def step(chunk: Array, state: Array) -> Array:
+            names = "radians_s", "query_s", "key_s", "state_s", "x_s", "y_s"
+            radians_s, query_s, key_s, state_s, x_s, y_s = (mosaic.pinned(smem[name]) for name in names)
             scalars = smem["scalars_s"].at[chunk % 2]
-            in_document = tiles.load_mask(bounds.at[row, chunk], tiles.EARLIER)
             state_s[...] = state.astype(bf16)
-            plgpu.barrier_wait(smem["loaded"])
-            cos, sin = tiles.cos_sin(mosaic.load(smem["angles_s"]))
-            key_s[...] = tiles.head_vectors(smem["shared_key"], smem["bias_s"].at[KEY], cos, sin)
-            query = tiles.head_vectors(smem["shared_query"], smem["bias_s"].at[QUERY], cos, sin)
-            x = mosaic.load(smem["raw_x"])
-            x_s[...] = x = x if rank == 1 else x * tiles.per_rank(smem["mimo_x_s"])
-            written_s[...] = x * mosaic.per_row(scalars.at[WRITE], HEAD, bf16)
+            plgpu.barrier_wait(smem["small_loaded"])
+            cos, sin = tiles.cos_sin(mosaic.load(radians_s))
+            plgpu.barrier_wait(smem["vectors_loaded"])
+            for side, vectors in ((KEY, key_s), (QUERY, query_s)):
+                vectors[...] = tiles.head_vectors(vectors, smem["bias_s"].at[side], cos, sin)
+            plgpu.barrier_wait(smem["x_loaded"])
+            if rank > 1:
+                x_s[...] = mosaic.load(x_s) * tiles.per_rank(smem["mimo_x_s"])
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.commit_smem()
-            pl.when(chunk + 1 < chunks)(lambda: fetch(chunk + 1))
+            in_document = tiles.load_mask(bounds.at[row, chunk], tiles.EARLIER)
+            if gates:
+                mosaic.fetch(smem["z_loaded"], (tiles.window(projection, row, chunk, head), y_s))
+            pl.when(chunk + 1 < stop)(lambda: fetch_small(chunk + 1))
             if keep_entering:
                 plgpu.copy_smem_to_gmem(state_s, entering.at[row, chunk, head])
 
-            state *= scalars[READ, CHUNK - 1]
-            scores, out, weights = mosaic.multiply(
-                Sum([(query, mosaic.transposed(key_s))]),
-                Sum([(query, mosaic.transposed(state_s))]),
-                meanwhile=lambda: tiles.pair_weights(scalars, in_document),
+            # The state's product comes first: later, the compiler would keep a second copy of the state, and spill.
+            written = mosaic.load(mosaic.transposed(x_s)) * mosaic.per_column(scalars.at[WRITE]).astype(bf16)
+            state, scores, _ = mosaic.multiply(
+                Sum([(written, key_s)], state * scalars[READ, CHUNK - 1]), Sum([(query_s, mosaic.transposed(key_s))])
             )
-            out *= mosaic.per_row(scalars.at[READ], HEAD)
-            out += mosaic.load_wide(x_s) * mosaic.per_row(scalars.at[SKIP], HEAD)
-            if gates:
-                plgpu.barrier_wait(smem["gate_loaded"])
-            scores *= weights
+            scores *= tiles.pair_weights(scalars, in_document)
             if rank > 1:
                 scores += tiles.cross_scores(scalars, QUERY, rank)
-            out, state, gated = mosaic.multiply(
-                Sum([(scores.astype(bf16), x_s)], out),
-                Sum([(mosaic.transposed(written_s), key_s)], state),
-                meanwhile=lambda: mosaic.silu(mosaic.load_wide(smem["raw_z"])) if gates else None,
-            )
-            smem["y_s"][...] = (out * gated if gates else out).astype(bf16)
+            scores = lax.optimization_barrier(scores.astype(bf16))
+            out, _ = mosaic.multiply(Sum([(query_s, mosaic.transposed(state_s))]))
+            out *= mosaic.per_row(scalars.at[READ], HEAD)
+            out += mosaic.load_wide(x_s) * mosaic.per_row(scalars.at[SKIP], HEAD)
+            out, _ = mosaic.multiply(Sum([(scores, x_s)], out))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(smem["y_s"], tiles.window(y, row, chunk, head))
-            if gates:
-                pl.when(chunk + 1 < chunks)(lambda: fetch_gate(chunk + 1))
-            return state
+            pl.when(chunk + 1 < stop)(lambda: fetch_large(chunk + 1))
 
-        fetch(0)
-        if gates:
-            fetch_gate(0)
+            if gates:
+                plgpu.barrier_wait(smem["z_loaded"])
+                out *= tiles.gate(mosaic.load_wide(y_s))[0]
+            y_s[...] = out.astype(bf16)
+            turn = tiles.load_turn(smem["turns_s"].at[chunk % 2], backwards=False)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(y_s, tiles.window(y, row, chunk, head))
+            return tiles.turn_state(state, turn)
+
+        fetch_small(first)
+        fetch_large(first)
         smem["bias_s"][...] = tables.biases[head].astype(bf16)
         if rank > 1:
             smem["mimo_x_s"][...] = mimo_x[head].astype(bf16)
         plgpu.commit_smem()
-        state = mosaic.zeros(HEAD, STATE) if initial is None else mosaic.load_direct(initial.at[row, head])
-        state = lax.fori_loop(0, chunks, step, state)
+        state = lax.fori_loop(first, stop, step, starting_state(unit, initial, segments, backwards=False))
         if keep_final:
-            final[row, head] = state
+            pl.when(stop == chunks)(lambda: mosaic.store(final.at[row, head], state))
         plgpu.wait_smem_to_gmem(0)
 
-    y, final, entering = mosaic.kernel(
+    y, final, entering = kernel(
         mamba3_forward,
         write=[
             ((rows, projection.shape[1] if gates else chunks * CHUNK, heads * HEAD), bf16),
             ((rows, heads, HEAD, STATE), f32) if keep_final else None,
             ((rows, chunks, heads, HEAD, STATE), bf16) if keep_entering else None,
         ],
-        # 112 KiB, so that two blocks share a multiprocessor.
-        scratch_types={
-            **dict.fromkeys(("shared_key", "shared_query", "key_s", "state_s"), mosaic.operand_buffer(CHUNK, STATE)),
-            **{name: mosaic.operand_buffer(CHUNK, HEAD) for name in ("x_s", "written_s")},
-            **{name: tiles.window_buffer() for name in ("raw_x", "y_s")},
-            "raw_z": tiles.window_buffer() if gates else None,
-            "angles_s": tiles.angle_buffer(),
+        # 73 KiB for SISO, so that three warpgroups share a multiprocessor. Keys and queries replace B and C, and y replaces z.
+        buffers={
+            **dict.fromkeys(("query_s", "key_s", "state_s"), mosaic.operand_buffer(CHUNK, STATE)),
+            "x_s": mosaic.operand_buffer(CHUNK, HEAD),
+            "y_s": tiles.window_buffer(),
+            "radians_s": tiles.angle_buffer(),
+            "turns_s": plgpu.SMEM((2, ANGLES), f32),
             "scalars_s": plgpu.SMEM((2, *tables.scalars.shape[3:]), f32),
             "bias_s": plgpu.SMEM(tables.biases.shape[1:], bf16),
             "mimo_x_s": plgpu.SMEM((rank, HEAD), bf16) if rank > 1 else None,
-            "loaded": plgpu.Barrier(num_arrivals=4 + rank),
-            "gate_loaded": plgpu.Barrier() if gates else None,
+            "small_loaded": plgpu.Barrier(num_arrivals=3),
+            "vectors_loaded": plgpu.Barrier(num_arrivals=2),
+            "x_loaded": plgpu.Barrier(num_arrivals=rank),
+            "z_loaded": plgpu.Barrier() if gates else None,
         },
-        grid={"row": rows, "head": heads},
-    )(operands, initial)
+        operands=operands,
+        together=TOGETHER if rank == 1 and "two" not in VARIANT else TOGETHER - 1,
+    )((operands, segment_parts(operands, segments, layout), initial))
     return y, final, entering

@@ -18,10 +18,11 @@ from ..tables import CHUNK, Operands, Tables
 from ..terms import KEY, QUERY
 from .angles import running_angles
 from .backward_chunks import chunk_gradients
-from .backward_states import state_gradients
 from .bounds import make_bounds
 from .forward import forward
 from .scalars import make_scalars, scalar_gradients
+from .segments import Segments, make_segments
+from .states import state_gradients
 from .vectors import make_vectors, vector_gradients
 
 HEADS = range(8, 65, 8)  # A tile has a column for each head, and columns come in eights.
@@ -39,7 +40,7 @@ def scan(projection: Projection, weights: ScanWeights, layout: ScanLayout, start
     return _kernels(projection, weights, make_bounds(chunks.document_numbers(starts, CHUNK)), layout)
 
 
-type Residuals = tuple[Operands, ScanWeights, Array, Array | None]
+type Residuals = tuple[Operands, Segments | None, ScanWeights, Array, Array, Array | None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -54,21 +55,22 @@ def _forward(
     biases = jnp.stack([weights.B_bias, weights.C_bias], axis=1)
     vectors, overlap = make_vectors(projection, weights, biases, layout)
     tables = Tables(vectors, biases, *make_scalars(projection, weights, bounds, overlap, layout))
-    operands = Operands(projection, tables, bounds, running_angles(tables, bounds)[0])
-    y, _, entering = forward(operands, None, layout, keep_final=False, keep_entering=keep_entering)
-    return y, (operands, weights, overlap, entering)
+    operands = Operands(projection, tables, bounds, running_angles(tables, bounds))
+    segments = make_segments(operands)
+    y, _, entering = forward(operands, segments, None, layout, keep_final=False, keep_entering=keep_entering)
+    return y, (operands, segments, weights, overlap, y, entering)
 
 
 @functools.partial(jax.jit, static_argnames="layout")
 def _backward(layout: ScanLayout, residuals: Residuals, d_y: Array) -> tuple[Array, ScanWeights, None]:
     @jax.custom_batching.sequential_vmap  # Pallas cannot map a kernel that updates an array in place.
     def gradients(residuals: Residuals, d_y: Array) -> tuple[Array, ScanWeights]:
-        operands, weights, overlap, entering = residuals
+        operands, segments, weights, overlap, y, entering = residuals
         projection, tables, bounds, *_ = operands
         assert entering is not None
-        parked, _ = state_gradients(operands, d_y, None, layout, keep_initial=False, park=True)
+        parked, _ = state_gradients(operands, segments, d_y, None, layout, keep_initial=False, park=True)
         (d_projection,) = to_refs([parked])
-        sums = chunk_gradients(operands, entering, d_projection, d_y, layout)
+        sums = chunk_gradients(operands, entering, d_projection, y, d_y, layout)
         d_overlap, (d_dt_bias, d_skip) = scalar_gradients(
             d_projection, projection, weights, bounds, overlap, tables.scalars, sums.row_sums, sums.d_speed, layout
         )

@@ -19,7 +19,7 @@ from ..operands import MIN_DECAY_RATE, Projection, ScanLayout, ScanWeights
 from ..tables import CHUNK, DT, ELAPSED, READ, SCALARS, SKIP, SOURCE, WRITE
 from ..terms import KEY, MIN_LOG2_DECAY, MIN_WEIGHT, QUERY
 from . import tiles
-from .backward_chunks import D_SKIP, KEPT, PAIRS, SCALE, STEP
+from .backward_chunks.block import D_SKIP, KEPT, PAIRS, SCALE, STEP
 from .tiles import ANGLES, Bounds, Overlap
 
 PARTS = 3  # Three bfloat16 numbers hold a float32.

@@ -3,6 +3,9 @@
 A tile's row is a token. For MIMO it is a slot, one rank of one token (`chunks.for_ranks`), so a chunk has fewer tokens.
 """
 
+import math
+import os
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,11 +15,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from ...common import patches
-from ...common.mosaic import Ref, bf16, f16, f32, index, load, operand_buffer, per_column, per_row, zeros
+from ...common.mosaic import TILE, Ref, broadcast_per_column, load_direct, bf16, f16, f32, index, load, operand_buffer, per_column, per_row, zeros
 from ..operands import ScanLayout
 from ..tables import CHUNK, CROSS, ELAPSED, SOURCE
 
+VARIANT = os.environ.get("V", "").split(",")
 HEAD, STATE, ANGLES = 64, 128, 32
+HALF = STATE // 2
+TURNING, STILL = pl.ds(0, HALF), pl.ds(HALF, HALF)  # Of the channels.
+NUDGE = 1e-20  # No bfloat16 number cancels it.
 # The rows of the table of document bounds. Two words of bits say which tokens of the chunk come earlier in a token's
 # document, and two which come later. The last row says whether that document runs in from the chunk before.
 BOUNDS = EARLIER, _, LATER, _, CONTINUES = range(5)
@@ -24,8 +31,8 @@ type Bounds = Int[Array, "rows chunks 5 64"]
 type Overlap = Float[Array, "rows chunks 64 heads"]
 
 
-def angle_buffer() -> Any:
-    return operand_buffer(CHUNK, ANGLES, dtype=f16, swizzle=64)
+def angle_buffer(*stages: int) -> Any:
+    return operand_buffer(*stages, CHUNK, ANGLES, dtype=f16, swizzle=64)
 
 
 def window_buffer(*stages: int) -> Any:
@@ -47,11 +54,11 @@ def wide_window(array: Ref, row: Array, chunk: Array | int, block: Array | int) 
 def parking_place(head: Array | int, heads: int) -> Array | int:
     """The `wide_window` of the projection's gradient where that of a chunk's leaving state waits to be read.
 
-    The gradients of z and x overwrite those columns, head by head. So of an even number of heads, each takes columns
-    that no earlier head writes: the even ones those of z from their own on, and the odd ones those of x after theirs.
-    The last head's are the columns of B.
+    The gradients of z and x overwrite those columns, head by head, and that of z runs a head ahead. So of an even
+    number of heads, the even ones take the columns of z from two heads on, and the odd ones those of x after theirs.
+    The last two take those of C and B.
     """
-    return (head + 1 + head % 2 * heads) // 2
+    return (head + 2 + head % 2 * heads) // 2 + (head == heads - 2) * (heads // 2 + 1)
 
 
 def window_copies(
@@ -111,12 +118,24 @@ def mask_matrix(mask: list[Array], dtype: DTypeLike) -> Array:
     return masked(mask, zeros(CHUNK, CHUNK) + 1).astype(dtype)
 
 
-def pair_weights(scalars: Ref, mask: list[Array], *, transposed: Array | bool = False) -> Array:
+def pair_weights(scalars: Ref, mask: list[Array], *, transposed: bool = False) -> Array:
     """What the row's token reads of the column's, apart from the product of query and key."""
-    sign = jnp.where(transposed, -1.0, 1.0).astype(f32)
-    rows = per_row(scalars.at[jnp.where(transposed, SOURCE, ELAPSED)], CHUNK)
-    columns = per_column(scalars.at[jnp.where(transposed, ELAPSED, SOURCE)])
-    return masked(mask, jnp.exp2(sign * rows - sign * columns))
+    if transposed:
+        return masked(mask, jnp.exp2(per_column(scalars.at[ELAPSED]) - per_row(scalars.at[SOURCE], CHUNK)))
+    return masked(mask, jnp.exp2(per_row(scalars.at[ELAPSED], CHUNK) - per_column(scalars.at[SOURCE])))
+
+
+def gate(z: Array) -> tuple[Array, Array]:
+    """silu(z), and its derivative over itself. z is nudged off zero, so that y always tells what was gated."""
+    half = z * 0.5 + NUDGE
+    tanh = jnp.tanh(half)
+    return half + half * tanh, 0.5 * (patches.reciprocal(half) - tanh) + 0.5
+
+
+def in_pieces(function: Callable[[Array], list[Array]], tile: Array) -> list[Array]:
+    """An elementwise function of a widened tile, 16 columns at a time, so that it needs few registers."""
+    pieces = [function(patches.widen(tile[:, start : start + 16])) for start in range(0, tile.shape[1], 16)]
+    return [jnp.concatenate(parts, axis=1) for parts in zip(*pieces, strict=True)]
 
 
 def halves(pairs: Array) -> tuple[Array, Array]:
@@ -135,9 +154,18 @@ def head_vectors(shared: Ref, bias: Ref, cos: Array, sin: Array) -> Array:
     return jnp.concatenate([rotate(vectors, cos, sin), vectors[:, 2 * ANGLES :]], axis=1)
 
 
-def cos_sin(angles: Array) -> tuple[Array, Array]:
-    angles = angles.astype(f32)
-    return jnp.cos(angles).astype(bf16), jnp.sin(angles).astype(bf16)
+def cos_sin(radians: Array, dtype: DTypeLike = bf16) -> tuple[Array, Array]:
+    radians = radians.astype(f32)
+    return jnp.cos(radians).astype(dtype), jnp.sin(radians).astype(dtype)
+
+
+def load_turn(turns: Ref, *, backwards: bool) -> tuple[Array, Array]:
+    """What `turn_state` takes to move a state to the next chunk's angles, or a gradient from them."""
+    return cos_sin(load_direct(turns, TILE.reduce(0)) * (math.tau if backwards else -math.tau), f32)
+
+
+def turn_state(state: Array, turn: tuple[Array, Array]) -> Array:
+    return jnp.concatenate([rotate(state, *map(broadcast_per_column, turn)), state[:, HALF:]], axis=1)
 
 
 def split_precision(values: Array, dtype: DTypeLike) -> tuple[Array, Array]:

@@ -102,8 +102,9 @@ def test_no_parked_gradient_is_overwritten_before_it_is_read(heads):
         start = 128 * tiles.parking_place(head, heads)
         assert owners[start : start + 128].tolist() == [-1] * 128
         owners[start : start + 128] = head
-    for head in range(heads):
-        assert owners[: 2 * heads * 64].reshape(2, heads, 64)[:, head].max() <= head
+    of_z, of_x = owners[: 2 * heads * 64].reshape(2, heads, 64).max(axis=2)
+    assert (of_x <= np.arange(heads)).all()
+    assert (of_z <= np.maximum(np.arange(heads) - 2, -1)).all()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,99 @@
+"""What the warpgroups of a block share: the kernel's operands, its shared memory and its barriers."""
+
+from typing import Any, NamedTuple
+
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from ....common import mosaic
+from ....common.mosaic import Ref, bf16, f32
+from ....common.patches import WARPS
+from ...gate import is_plain
+from ...operands import ScanLayout
+from ...tables import CHUNK, Tables
+from ...terms import KEY, QUERY
+from .. import tiles
+from ..tiles import ANGLES, HEAD, STATE
+
+SIDES = KEY, QUERY
+# What is summed for each token. The first three pairs have one row per side.
+# MIMO adds one for each rank, the gradient of the keys' `CROSS` rows.
+ROW_SUMS = PAIRS, _, SCALE, _, STEP, _, D_SKIP, KEPT = range(8)
+STAGES, SMALL_STAGES = 2, 3  # A head's angles and scalars are still in use after it is `done`.
+
+
+class Inputs(NamedTuple):
+    projection: Ref
+    y: Ref | None
+    d_y: Ref
+    bounds: Ref
+    angle_bounds: Ref
+    radians: Ref
+    mimo_x: Ref | None
+    tables: Tables
+    entering: Ref
+    d_leaving: Ref | None
+
+
+class Outputs(NamedTuple):
+    """References in the kernel, and arrays after it. `d_bias` is per chunk, and `d_speed` per side, in radians."""
+
+    d_projection: Ref
+    d_shared: Ref
+    d_bias: Ref
+    d_speed: Ref
+    row_sums: Ref
+
+
+def buffers(tables: Tables, layout: ScanLayout) -> dict[str, Any]:
+    rank, gates, sides = layout.rank, is_plain(layout), len(SIDES)
+    return {
+        **dict.fromkeys(("shared", "vectors", "states"), mosaic.operand_buffer(sides, CHUNK, STATE)),
+        "values": mosaic.operand_buffer(STAGES, sides, CHUNK, HEAD),
+        "d_scores": mosaic.operand_buffer(CHUNK, CHUNK),
+        "d_x": tiles.window_buffer(),
+        **dict.fromkeys(("z", "y"), tiles.window_buffer() if gates else None),
+        "radians": tiles.angle_buffer(SMALL_STAGES),
+        "earlier": mosaic.operand_buffer(CHUNK, CHUNK, swizzle=64),
+        "d_angles": mosaic.operand_buffer(sides, 3, CHUNK, ANGLES, swizzle=64),
+        "speed": tiles.angle_buffer(),
+        "scalars": plgpu.SMEM((SMALL_STAGES, *tables.scalars.shape[3:]), f32),
+        "bias": plgpu.SMEM((STAGES, *tables.biases.shape[1:]), bf16),
+        "mimo_x": plgpu.SMEM((rank, HEAD), bf16) if rank > 1 else None,
+        "bias_sums": plgpu.SMEM((sides, WARPS, STATE), f32),
+        "pair_sums": plgpu.SMEM((WARPS, CHUNK), f32),
+        "shared_loaded": plgpu.Barrier(num_barriers=sides),
+        "loaded": plgpu.Barrier(num_arrivals=4 + 2 * gates + rank + (rank > 1)),
+        "states_loaded": plgpu.Barrier(num_arrivals=sides),
+        # The values and the small operands are there; the vectors and `d_scores` are; no product needs any of them.
+        "prepared": plgpu.Barrier(num_barriers=STAGES),
+        "made": plgpu.Barrier(num_arrivals=sides + 1),
+        "done": plgpu.Barrier(num_arrivals=sides + 1),
+    }
+
+
+class Block:
+    """A kernel's view of its chunk. A head's `index` counts from the first of its group."""
+
+    def __init__(self, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref], layout: ScanLayout) -> None:
+        self.inputs, self.outputs, self.smem, self.layout = inputs, outputs, smem, layout
+        self.row, self.chunk = lax.axis_index("row"), lax.axis_index("chunk")
+        self.heads = layout.heads // layout.groups
+        self.first = lax.axis_index("group") * self.heads if layout.groups > 1 else 0
+
+    def staged(self, name: str, index: Array | int) -> Ref:
+        return self.smem[name].at[lax.rem(index, self.smem[name].shape[0])]
+
+    def of_head(self, array: Ref, index: Array | int) -> Ref:
+        return array.at[self.row, self.chunk, self.first + index]
+
+    def window(self, array: Ref, index: Array | int) -> Ref:
+        return tiles.window(array, self.row, self.chunk, self.first + index)
+
+    def store_sums(self, which: Array | int, index: Array, sums: Array) -> None:
+        mosaic.store(self.of_head(self.outputs.row_sums.at[which], index), sums)
+
+    def wait_for_last_head(self, index: Array) -> None:
+        pl.when(index > 0)(lambda: plgpu.barrier_wait(self.smem["done"]))

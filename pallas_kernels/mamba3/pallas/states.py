@@ -1,0 +1,183 @@
+"""The kernels that carry a state alone. One warpgroup walks one head of one segment.
+
+Forwards, the keys write x into the state. Backwards, the queries write the output's gradient into the state's, which
+is the only part of the backward pass that runs in order.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from ...common import mosaic, patches
+from ...common.mosaic import Ref, Sum, bf16, f32
+from ..gate import is_plain
+from ..operands import ScanLayout, ScanOutput, Ssm
+from ..tables import CHUNK, READ, WRITE, Operands
+from ..terms import KEY, QUERY
+from . import tiles
+from .segments import Segments, Unit, kernel, starting_state
+from .tiles import ANGLES, HEAD, STATE
+
+
+def segment_parts(
+    operands: Operands, segments: Segments | None, layout: ScanLayout, d_y: ScanOutput | None = None
+) -> Segments | None:
+    """Adds what each segment but the last gives the state. With `d_y`, what each but the first gives its gradient.
+
+    It skips the chunks that a document's start cuts off, which in packed rows are most.
+    """
+    if segments is None:
+        return None
+    (rows, count, heads), backwards = segments.decay.shape, d_y is not None
+
+    def mamba3_segment_parts(unit: Unit, operands: Operands, d_y: Ref, reach: Ref, parts: Ref, **smem: Ref) -> None:
+        row, segment, head, first, stop = unit
+        chunks = reach[row, segment, int(backwards)]
+        unit = unit._replace(stop=lax.min(first + chunks, stop)) if backwards else unit._replace(first=stop - chunks)
+        part = _walk(unit, operands, d_y, layout, smem, lambda: mosaic.zeros(HEAD, STATE))
+        parts[row, segment - backwards, head] = part
+
+    launch = kernel(
+        mamba3_segment_parts,
+        write=((rows, count - 1, heads, HEAD, STATE), f32),
+        operands=operands,
+        buffers=_buffers(operands, layout, backwards),
+        segments=slice(1, None) if backwards else slice(-1),
+    )
+    return segments._replace(parts=launch(operands._replace(bounds=None), d_y, segments.reach))
+
+
+def state_gradients(
+    operands: Operands,
+    segments: Segments | None,
+    d_y: ScanOutput,
+    d_final: Ssm | None,
+    layout: ScanLayout,
+    *,
+    keep_initial: bool,
+    park: bool = False,
+) -> tuple[Array, Ssm | None]:
+    """Returns the gradient of the state leaving each chunk (in bf16) and, if it is to be kept, of the initial one.
+
+    The first is [rows, chunks, heads, 64, 128], or with `park` an array like the projection (`tiles.parking_place`).
+    """
+    rows, chunks, heads = operands.tables.scalars.shape[:3]
+
+    def mamba3_state_gradients(unit: Unit, inputs: tuple[Any, ...], d_leaving: Ref, d_initial: Ref, **smem: Ref) -> None:
+        operands, segments, d_y, d_final = inputs
+        row, head = unit.row, unit.head
+
+        def place(chunk: Array) -> Ref:
+            if park:
+                return tiles.wide_window(d_leaving, row, chunk, tiles.parking_place(head, heads))
+            return d_leaving.at[row, chunk, head]
+
+        def start() -> Array:
+            return starting_state(unit, d_final, segments, backwards=True)
+
+        d_state = _walk(unit, operands, d_y, layout, smem, start, place)
+        if keep_initial:
+            pl.when(unit.first == 0)(lambda: mosaic.store(d_initial.at[row, head], d_state))
+        plgpu.wait_smem_to_gmem(0)
+
+    d_leaving, d_initial = kernel(
+        mamba3_state_gradients,
+        write=[
+            (operands.projection.shape if park else (rows, chunks, heads, HEAD, STATE), bf16),
+            ((rows, heads, HEAD, STATE), f32) if keep_initial else None,
+        ],
+        # 71 KiB, so that three warpgroups share a multiprocessor.
+        buffers={**_buffers(operands, layout, True), "state_s": mosaic.operand_buffer(CHUNK, STATE)},
+        operands=operands,
+    )((operands._replace(bounds=None, mimo_x=None), segment_parts(operands, segments, layout, d_y), d_y, d_final))
+    return d_leaving, d_initial
+
+
+def _buffers(operands: Operands, layout: ScanLayout, backwards: bool) -> dict[str, Any]:
+    gates = backwards and is_plain(layout)
+    return {
+        **dict.fromkeys(("shared_s", "vectors_s"), mosaic.operand_buffer(CHUNK, STATE)),
+        "values_s": tiles.window_buffer(),
+        "z_s": tiles.window_buffer() if gates else None,
+        "radians_s": tiles.angle_buffer(),
+        "turns_s": plgpu.SMEM((ANGLES,), f32),
+        "factors_s": plgpu.SMEM((2, CHUNK), f32),
+        "bias_s": plgpu.SMEM(operands.tables.biases.shape[2:], bf16),
+        "mimo_x_s": None if backwards or layout.rank == 1 else plgpu.SMEM((layout.rank, HEAD), bf16),
+        "loaded": plgpu.Barrier(num_arrivals=4 + gates + (1 if backwards else layout.rank)),
+    }
+
+
+def _walk(
+    unit: Unit,
+    operands: Operands,
+    d_y: Ref | None,
+    layout: ScanLayout,
+    smem: dict[str, Ref],
+    start: Callable[[], Array],
+    place: Callable[[Array], Ref] | None = None,
+) -> Array:
+    """Takes `start()` through the unit's chunks, backwards if there is a `d_y`. It stores each state in its `place`."""
+    projection, tables, _, angles, mimo_x = operands
+    row, _, head, first, stop = unit
+    backwards, values_s = d_y is not None, smem["values_s"]
+    side, factors = (QUERY, smem["factors_s"].at[0]) if backwards else (KEY, smem["factors_s"].at[WRITE - READ])
+
+    def chunk_after(done: Array | int) -> Any:
+        return stop - 1 - done if backwards else first + done
+
+    def fetch(chunk: Array | int) -> None:
+        if backwards:
+            values = [(tiles.window(d_y, row, chunk, head), values_s)]
+        else:
+            values = tiles.window_copies(projection, row, chunk, layout.heads + head, values_s, layout.rank)
+        if "sp" in tiles.VARIANT and backwards:
+            ahead = lax.max(chunk - 1, 0)
+            plgpu.async_prefetch(tiles.window(d_y, row, ahead, head))
+            plgpu.async_prefetch(tiles.window(projection, row, ahead, head))
+        mosaic.fetch(
+            smem["loaded"],
+            *values,
+            *([] if smem["z_s"] is None else [(tiles.window(projection, row, chunk, head), smem["z_s"])]),
+            (angles.radians.at[row, chunk, head], smem["radians_s"]),
+            (angles.turns.at[row, chunk, head], smem["turns_s"]),
+            (tables.scalars.at[row, chunk, head, READ : WRITE + 1], smem["factors_s"]),
+            (tiles.shared_vectors(tables.vectors, row, chunk, tiles.vector_set(side, head, layout)), smem["shared_s"]),
+        )
+
+    def step(done: Array, state: Array) -> Array:
+        plgpu.barrier_wait(smem["loaded"])
+        if backwards:
+            state = tiles.turn_state(state, tiles.load_turn(smem["turns_s"], backwards=True))
+        if place is not None:
+            smem["state_s"][...] = state.astype(bf16)
+        state *= smem["factors_s"][0, CHUNK - 1]
+        cos, sin = tiles.cos_sin(mosaic.load(smem["radians_s"]))
+        smem["vectors_s"][...] = tiles.head_vectors(smem["shared_s"], smem["bias_s"], cos, sin)
+        if smem["mimo_x_s"] is not None:
+            values_s[...] = mosaic.load(values_s) * tiles.per_rank(smem["mimo_x_s"])
+            plgpu.commit_smem()
+        factor = mosaic.per_column(factors)
+        if smem["z_s"] is not None:
+            factor *= mosaic.silu(patches.widen(mosaic.load(mosaic.transposed(smem["z_s"]))))
+        written = mosaic.load(mosaic.transposed(values_s)) * factor.astype(bf16)
+        turn = None if backwards else tiles.load_turn(smem["turns_s"], backwards=False)
+        plgpu.commit_smem()
+        pl.when(first + done + 1 < stop)(lambda: fetch(chunk_after(done + 1)))
+        if place is not None:
+            plgpu.copy_smem_to_gmem(smem["state_s"], place(chunk_after(done)))
+        state, _ = mosaic.multiply(Sum([(written, smem["vectors_s"])], state))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # It is a barrier too.
+        return state if turn is None else tiles.turn_state(state, turn)
+
+    fetch(chunk_after(0))
+    smem["bias_s"][...] = tables.biases[head, side].astype(bf16)
+    if smem["mimo_x_s"] is not None:
+        smem["mimo_x_s"][...] = mimo_x[head].astype(bf16)
+    plgpu.commit_smem()
+    state: Array = lax.fori_loop(0, stop - first, step, start())
+    return state
