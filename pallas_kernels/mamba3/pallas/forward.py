@@ -1,7 +1,5 @@
 """The forward kernel. One warpgroup walks one head of one segment, with the state in its registers."""
 
-from typing import Any
-
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -15,8 +13,8 @@ from ..tables import CHUNK, READ, SKIP, WRITE, ChunkStates, Operands
 from ..terms import KEY, QUERY
 from . import tiles
 from .segments import TOGETHER, Segments, Unit, kernel, starting_state
-from .states import segment_parts
-from .tiles import ANGLES, HEAD, STATE, VARIANT
+from .states import starting_states
+from .tiles import ANGLES, HEAD, STATE
 
 VECTORS = {KEY: "key_s", QUERY: "query_s"}
 
@@ -38,8 +36,7 @@ def forward(
     rows, chunks, heads = tables.scalars.shape[:3]
     rank, gates = layout.rank, is_plain(layout)
 
-    def mamba3_forward(unit: Unit, inputs: tuple[Any, ...], y: Ref, final: Ref, entering: Ref, **smem: Ref) -> None:
-        operands, segments, initial = inputs
+    def mamba3_forward(unit: Unit, operands: Operands, starting: Ref, y: Ref, final: Ref, entering: Ref, **smem: Ref) -> None:
         projection, tables, bounds, angles, mimo_x = operands
         row, _, head, first, stop = unit
 
@@ -54,10 +51,6 @@ def forward(
                 (angles.turns.at[row, chunk, head], smem["turns_s"].at[chunk % 2]),
                 (tables.scalars.at[row, chunk, head], smem["scalars_s"].at[chunk % 2]),
             )
-            if "fx" in VARIANT:
-                plgpu.async_prefetch(tiles.window(projection, row, chunk, heads + head, CHUNK // rank))
-            if "fz" in VARIANT and gates:
-                plgpu.async_prefetch(tiles.window(projection, row, chunk, head))
 
         def fetch_large(chunk: Array | int) -> None:
             x = tiles.window_copies(projection, row, chunk, heads + head, patches.untiled(smem["x_s"]), rank)
@@ -118,7 +111,7 @@ def forward(
         if rank > 1:
             smem["mimo_x_s"][...] = mimo_x[head].astype(bf16)
         plgpu.commit_smem()
-        state = lax.fori_loop(first, stop, step, starting_state(unit, initial, segments, backwards=False))
+        state = lax.fori_loop(first, stop, step, starting_state(unit, starting))
         if keep_final:
             pl.when(stop == chunks)(lambda: mosaic.store(final.at[row, head], state))
         plgpu.wait_smem_to_gmem(0)
@@ -146,6 +139,6 @@ def forward(
             "z_loaded": plgpu.Barrier() if gates else None,
         },
         operands=operands,
-        together=TOGETHER if rank == 1 and "two" not in VARIANT else TOGETHER - 1,
-    )((operands, segment_parts(operands, segments, layout), initial))
+        together=TOGETHER if rank == 1 else TOGETHER - 1,
+    )(operands, starting_states(operands, segments, initial, layout))
     return y, final, entering

@@ -1,11 +1,13 @@
 """Cuts long rows into segments, each for a warpgroup of its own, when the rows and heads alone would not fill the GPU.
 
 A segment decays and turns the state that enters it, and adds its own part. A first kernel finds each segment's part
-(`states.segment_parts`). The real pass then starts by folding those of the segments before it.
+(`states.starting_states`), and a short pass over those finds the state where the real walk of each starts.
 """
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,26 +18,26 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from ...common import mosaic
-from ...common.mosaic import Ref
+from ...common.mosaic import Ref, f32
 from .. import chunks
+from ..operands import Ssm
 from ..tables import CHUNK, READ, Operands
 from ..terms import wrap
 from . import tiles
-from .tiles import HEAD, STATE
+from .tiles import ANGLES, HALF, HEAD, STATE
 
 MULTIPROCESSORS, TOGETHER = 132, 3  # Of an H100 or an H200, and the warpgroups that each has room for.
 FEWEST, MOST = 3, 16  # Fewer segments would not pay for the first kernel, and more would make the fold long.
 FEWEST_CHUNKS = 16
 
+type SegmentStates = Float[Array, "rows segments heads 64 128"]
+
 
 class Segments(NamedTuple):
-    """Arrays outside a kernel, and references inside."""
-
     decay: Float[Array, "rows segments heads"]
     turns: Float[Array, "rows segments heads 32"]
     reach: Int[Array, "rows segments 2"]
     """How many of a segment's last chunks reach the next segment, and how many of its first read the one before."""
-    parts: Any = None
 
 
 def segment_size(operands: Operands) -> int:
@@ -115,19 +117,41 @@ def kernel(
     return mosaic.kernel(run, write, grid, scratch_types=scratch, num_threads=together, thread_name="worker")
 
 
-def starting_state(unit: Unit, at_end: Ref | None, segments: Any, *, backwards: bool) -> Array:
-    """In a kernel, the state where the unit starts. `at_end` holds that where its row's walk starts, if any."""
-    row, own, head, *_ = unit
-    state = mosaic.zeros(HEAD, STATE) if at_end is None else mosaic.load_direct(at_end.at[row, head])
-    if segments is None:
-        return state
-    last = segments.decay.shape[1] - 1
+def fold(
+    at_end: Ssm | None, parts: Float[Array, "rows segments-1 heads 64 128"], segments: Segments, *, backwards: bool
+) -> SegmentStates:
+    """The state where each segment's walk starts, from that where its row's does. A block takes 16 channels."""
+    rows, count, heads = segments.decay.shape
+    order = range(count)[::-1] if backwards else range(count)
 
-    def cross(done: Array, state: Array) -> Array:
-        segment = last - done if backwards else done
-        state = tiles.turn_state(state, tiles.load_turn(segments.turns.at[row, segment, head], backwards=backwards))
-        part = segments.parts.at[row, segment - backwards, head]
-        return state * segments.decay[row, segment, head] + mosaic.load_direct(part)
+    def mamba3_fold(at_end: Ref, parts: Ref, decay: Ref, turns: Ref, states: Ref) -> None:
+        piece, row, head = (lax.axis_index(name) for name in ("piece", "row", "head"))
+        half, angle = lax.div(piece, ANGLES // 8), lax.rem(piece, ANGLES // 8) * 8
+        columns = [pl.ds(half * HALF + first + angle, 8) for first in (0, ANGLES)]
 
-    folded: Array = lax.fori_loop(0, last - own if backwards else own, cross, state)
-    return folded
+        def load(state: Ref) -> list[Array]:
+            return [mosaic.load_direct(state.at[:, part]) for part in columns]
+
+        def crossing(segment: int) -> tuple[Array, ...]:
+            turn = mosaic.load_direct(turns.at[row, segment, head, pl.ds(angle, 8)], mosaic.TILE.reduce(0))
+            return turn, decay[row, segment, head], *load(parts.at[row, segment - backwards, head])
+
+        crossings = [crossing(segment) for segment in order[:-1]]  # All loads first, so that they wait together.
+        real, imaginary = [mosaic.zeros(HEAD, 8)] * 2 if at_end is None else load(at_end.at[row, head])
+        for segment, step in itertools.zip_longest(order, crossings):
+            states[row, segment, head, :, columns[0]], states[row, segment, head, :, columns[1]] = real, imaginary
+            if step is not None:
+                turn, factor, *part = step
+                radians = turn * jnp.where(half == 0, math.tau if backwards else -math.tau, 0.0)
+                cos, sin = (mosaic.broadcast_per_column(x * factor) for x in tiles.cos_sin(radians, f32))
+                real, imaginary = real * cos - imaginary * sin + part[0], real * sin + imaginary * cos + part[1]
+
+    grid = {"piece": STATE // 16, "row": rows, "head": heads}
+    launch = mosaic.kernel(mamba3_fold, ((rows, count, heads, HEAD, STATE), f32), grid)
+    states: Array = launch(at_end, parts, segments.decay, segments.turns)
+    return states
+
+
+def starting_state(unit: Unit, states: Ref | None) -> Array:
+    """In a kernel, the unit's own of the `SegmentStates`, or zero."""
+    return mosaic.zeros(HEAD, STATE) if states is None else mosaic.load_direct(states.at[unit[:3]])

@@ -19,26 +19,26 @@ from ..operands import ScanLayout, ScanOutput, Ssm
 from ..tables import CHUNK, READ, WRITE, Operands
 from ..terms import KEY, QUERY
 from . import tiles
-from .segments import Segments, Unit, kernel, starting_state
+from .segments import Segments, SegmentStates, Unit, fold, kernel, starting_state
 from .tiles import ANGLES, HEAD, STATE
 
 
-def segment_parts(
-    operands: Operands, segments: Segments | None, layout: ScanLayout, d_y: ScanOutput | None = None
-) -> Segments | None:
-    """Adds what each segment but the last gives the state. With `d_y`, what each but the first gives its gradient.
+def starting_states(
+    operands: Operands, segments: Segments | None, at_end: Ssm | None, layout: ScanLayout, d_y: ScanOutput | None = None
+) -> SegmentStates | None:
+    """The state entering each segment, given the initial one. With `d_y`, the gradient of the one leaving it.
 
-    It skips the chunks that a document's start cuts off, which in packed rows are most.
+    A segment's part needs no chunks that a document's start cuts off, which in packed rows are most.
     """
     if segments is None:
-        return None
+        return None if at_end is None else at_end[:, None]
     (rows, count, heads), backwards = segments.decay.shape, d_y is not None
 
     def mamba3_segment_parts(unit: Unit, operands: Operands, d_y: Ref, reach: Ref, parts: Ref, **smem: Ref) -> None:
         row, segment, head, first, stop = unit
         chunks = reach[row, segment, int(backwards)]
         unit = unit._replace(stop=lax.min(first + chunks, stop)) if backwards else unit._replace(first=stop - chunks)
-        part = _walk(unit, operands, d_y, layout, smem, lambda: mosaic.zeros(HEAD, STATE))
+        part = _walk(unit, operands, d_y, layout, smem)
         parts[row, segment - backwards, head] = part
 
     launch = kernel(
@@ -48,7 +48,7 @@ def segment_parts(
         buffers=_buffers(operands, layout, backwards),
         segments=slice(1, None) if backwards else slice(-1),
     )
-    return segments._replace(parts=launch(operands._replace(bounds=None), d_y, segments.reach))
+    return fold(at_end, launch(operands._replace(bounds=None), d_y, segments.reach), segments, backwards=backwards)
 
 
 def state_gradients(
@@ -68,7 +68,7 @@ def state_gradients(
     rows, chunks, heads = operands.tables.scalars.shape[:3]
 
     def mamba3_state_gradients(unit: Unit, inputs: tuple[Any, ...], d_leaving: Ref, d_initial: Ref, **smem: Ref) -> None:
-        operands, segments, d_y, d_final = inputs
+        operands, d_y, starting = inputs
         row, head = unit.row, unit.head
 
         def place(chunk: Array) -> Ref:
@@ -76,10 +76,7 @@ def state_gradients(
                 return tiles.wide_window(d_leaving, row, chunk, tiles.parking_place(head, heads))
             return d_leaving.at[row, chunk, head]
 
-        def start() -> Array:
-            return starting_state(unit, d_final, segments, backwards=True)
-
-        d_state = _walk(unit, operands, d_y, layout, smem, start, place)
+        d_state = _walk(unit, operands, d_y, layout, smem, starting, place)
         if keep_initial:
             pl.when(unit.first == 0)(lambda: mosaic.store(d_initial.at[row, head], d_state))
         plgpu.wait_smem_to_gmem(0)
@@ -93,7 +90,7 @@ def state_gradients(
         # 71 KiB, so that three warpgroups share a multiprocessor.
         buffers={**_buffers(operands, layout, True), "state_s": mosaic.operand_buffer(CHUNK, STATE)},
         operands=operands,
-    )((operands._replace(bounds=None, mimo_x=None), segment_parts(operands, segments, layout, d_y), d_y, d_final))
+    )((operands._replace(bounds=None, mimo_x=None), d_y, starting_states(operands, segments, d_final, layout, d_y)))
     return d_leaving, d_initial
 
 
@@ -118,10 +115,10 @@ def _walk(
     d_y: Ref | None,
     layout: ScanLayout,
     smem: dict[str, Ref],
-    start: Callable[[], Array],
+    starting: Ref | None = None,
     place: Callable[[Array], Ref] | None = None,
 ) -> Array:
-    """Takes `start()` through the unit's chunks, backwards if there is a `d_y`. It stores each state in its `place`."""
+    """Takes a state through the unit's chunks, backwards if there is a `d_y`. It stores each state in its `place`."""
     projection, tables, _, angles, mimo_x = operands
     row, _, head, first, stop = unit
     backwards, values_s = d_y is not None, smem["values_s"]
@@ -135,10 +132,6 @@ def _walk(
             values = [(tiles.window(d_y, row, chunk, head), values_s)]
         else:
             values = tiles.window_copies(projection, row, chunk, layout.heads + head, values_s, layout.rank)
-        if "sp" in tiles.VARIANT and backwards:
-            ahead = lax.max(chunk - 1, 0)
-            plgpu.async_prefetch(tiles.window(d_y, row, ahead, head))
-            plgpu.async_prefetch(tiles.window(projection, row, ahead, head))
         mosaic.fetch(
             smem["loaded"],
             *values,
@@ -179,5 +172,5 @@ def _walk(
     if smem["mimo_x_s"] is not None:
         smem["mimo_x_s"][...] = mimo_x[head].astype(bf16)
     plgpu.commit_smem()
-    state: Array = lax.fori_loop(0, stop - first, step, start())
+    state: Array = lax.fori_loop(0, stop - first, step, starting_state(unit, starting))
     return state
