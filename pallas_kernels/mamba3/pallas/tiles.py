@@ -148,6 +148,12 @@ def rotate(pairs: Array, cos: Array, sin: Array) -> Array:
     return jnp.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos], axis=1)
 
 
+def angle_gradient(vectors: Array, d_vectors: Array) -> Array:
+    """The gradient of the angle by which `vectors` were turned."""
+    (real, imaginary), (d_real, d_imaginary) = halves(vectors), halves(d_vectors)
+    return d_imaginary * real - d_real * imaginary
+
+
 def head_vectors(shared: Ref, bias: Ref, cos: Array, sin: Array) -> Array:
     """One head's keys or queries in bf16, from the vectors that its group shares."""
     vectors = load(shared) + per_rank(bias)

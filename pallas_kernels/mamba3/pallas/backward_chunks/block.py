@@ -57,20 +57,21 @@ def buffers(tables: Tables, layout: ScanLayout) -> dict[str, Any]:
         **dict.fromkeys(("z", "y"), tiles.window_buffer() if gates else None),
         "radians": tiles.angle_buffer(SMALL_STAGES),
         "earlier": mosaic.operand_buffer(CHUNK, CHUNK, swizzle=64),
-        "d_angles": mosaic.operand_buffer(sides, 3, CHUNK, ANGLES, swizzle=64),
+        "d_angles": mosaic.operand_buffer(sides, 2, CHUNK, ANGLES, swizzle=64),
+        "outside": mosaic.operand_buffer(1 + STAGES, CHUNK, ANGLES, swizzle=64),
         "speed": tiles.angle_buffer(),
         "scalars": plgpu.SMEM((SMALL_STAGES, *tables.scalars.shape[3:]), f32),
         "bias": plgpu.SMEM((STAGES, *tables.biases.shape[1:]), bf16),
         "mimo_x": plgpu.SMEM((rank, HEAD), bf16) if rank > 1 else None,
         "bias_sums": plgpu.SMEM((sides, WARPS, STATE), f32),
         "pair_sums": plgpu.SMEM((WARPS, CHUNK), f32),
-        "shared_loaded": plgpu.Barrier(num_barriers=sides),
+        "shared_loaded": plgpu.Barrier(num_arrivals=sides),
         "loaded": plgpu.Barrier(num_arrivals=4 + 2 * gates + rank + (rank > 1)),
         "states_loaded": plgpu.Barrier(num_arrivals=sides),
-        # The values and the small operands are there; the vectors and `d_scores` are; no product needs any of them.
-        "prepared": plgpu.Barrier(num_barriers=STAGES),
-        "made": plgpu.Barrier(num_arrivals=sides + 1),
-        "done": plgpu.Barrier(num_arrivals=sides + 1),
+        "prepared": plgpu.Barrier(num_barriers=STAGES),  # A head's values and small operands are there.
+        "made": plgpu.Barrier(num_arrivals=sides + 1),  # So are its vectors and `d_scores`, and `bias_sums` is free.
+        "spanned": plgpu.Barrier(),  # So is the queries' `outside`.
+        "done": plgpu.Barrier(num_arrivals=sides + 1),  # No product needs its values, vectors or states any more.
     }
 
 
@@ -92,8 +93,12 @@ class Block:
     def window(self, array: Ref, index: Array | int) -> Ref:
         return tiles.window(array, self.row, self.chunk, self.first + index)
 
+    def shared(self, vectors: Ref, side: Array | int) -> Ref:
+        return tiles.shared_vectors(vectors, self.row, self.chunk, tiles.vector_set(side, self.first, self.layout))
+
     def store_sums(self, which: Array | int, index: Array, sums: Array) -> None:
         mosaic.store(self.of_head(self.outputs.row_sums.at[which], index), sums)
 
-    def wait_for_last_head(self, index: Array) -> None:
-        pl.when(index > 0)(lambda: plgpu.barrier_wait(self.smem["done"]))
+    def outside(self, side: Array | int, index: Array) -> Ref:
+        """That side's gradient of the angles by pairs that end after the chunk. The queries' is made a head ahead."""
+        return mosaic.pinned(self.smem["outside"]).at[side * (1 + lax.rem(index, STAGES))]

@@ -3,6 +3,7 @@
 It never needs the output before the gate: that is y over the gate, and the gate is never zero (`tiles.gate`).
 """
 
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
@@ -10,10 +11,11 @@ from jaxtyping import Array
 from ....common import mosaic, patches
 from ....common.mosaic import Ref, bf16, f16
 from ...gate import is_plain
+from ...tables import CHUNK, READ
 from ...terms import KEY, QUERY
 from .. import tiles
-from ..tiles import VARIANT
-from .block import D_SKIP, SIDES, Block
+from ..tiles import STILL, TURNING
+from .block import D_SKIP, KEPT, SIDES, Block
 
 
 def run(block: Block) -> None:
@@ -23,46 +25,38 @@ def run(block: Block) -> None:
         mosaic.fetch(smem["states_loaded"], *((_state(block, index, side), smem["states"].at[side]) for side in SIDES))
 
     @pl.loop(0, block.heads + 1)
-    def _(index: Array) -> None:
-        @pl.when(index >= 2)
-        def _() -> None:
-            plgpu.barrier_wait(smem["done"])
-            plgpu.commit_smem()  # The others' reads come before these copies.
-            fetch_states(index - 1)
-
-        @pl.when(index < block.heads)
-        def _() -> None:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            _fetch(block, index)
-
-            @pl.when(index == 0)
-            def _() -> None:
-                fetch_states(0)
-                speed = block.inputs.tables.speed.at[block.row, block.chunk]
-                smem["speed"][...] = mosaic.load_direct(speed).astype(f16)
-
-            # The states have one buffer each, so their copy must find them in L2.
-            @pl.when(index > 0)
-            def _() -> None:
-                for side in SIDES:
-                    if "nostate" not in VARIANT:
-                        plgpu.async_prefetch(_state(block, index, side))
-
-            if "bl" in VARIANT and is_plain(block.layout):
-
-                @pl.when(index + 1 < block.heads)
-                def _() -> None:
-                    for array in (block.inputs.projection, block.inputs.y, block.inputs.d_y):
-                        plgpu.async_prefetch(block.window(array, index + 1))
-                    plgpu.async_prefetch(block.window(block.inputs.projection, block.layout.heads + index + 1))
-                    plgpu.async_prefetch(block.of_head(block.inputs.radians, index + 1))
-                    plgpu.async_prefetch(block.of_head(block.inputs.tables.scalars, index + 1))
-
-            plgpu.barrier_wait(smem["loaded"])
-            _prepare(block, index)
+    def _(ahead: Array) -> None:
+        pl.when(ahead >= 2)(lambda: plgpu.barrier_wait(smem["done"]))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        plgpu.commit_smem()  # The others' reads come before these copies.
+        pl.when(ahead != 1)(lambda: fetch_states(jnp.maximum(ahead - 1, 0)))
+        pl.when(ahead < block.heads)(lambda: _fetch(block, ahead))
+        pl.when(ahead == 0)(lambda: _load_speed(block))
+        pl.when(ahead > 0)(lambda: _span_chunk(block, ahead - 1))
+        pl.when(ahead < block.heads)(lambda: _prepare(block, ahead))
 
     plgpu.barrier_wait(smem["done"])
     plgpu.wait_smem_to_gmem(0)
+
+
+def _load_speed(block: Block) -> None:
+    block.smem["speed"][...] = mosaic.load_direct(block.inputs.tables.speed.at[block.row, block.chunk]).astype(f16)
+
+
+def _span_chunk(block: Block, index: Array) -> None:
+    """The pairs from the state entering the chunk to the one leaving it. Products are as precise as their factors."""
+
+    def load(half: pl.Slice) -> list[Array]:
+        return [mosaic.load(mosaic.pinned(block.smem["states"]).at[side, :, half]) for side in SIDES]
+
+    plgpu.barrier_wait(block.smem["states_loaded"])
+    d_leaving, entering = load(TURNING)
+    decay = block.staged("scalars", index)[READ, CHUNK - 1].astype(bf16)
+    block.outside(QUERY, index)[...] = tiles.angle_gradient(d_leaving, entering) * decay
+    kept = d_leaving * entering
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(block.smem["spanned"])
+    block.store_sums(KEPT, index, patches.widen(kept + jnp.multiply(*load(STILL))).sum(axis=1))
 
 
 def _state(block: Block, index: Array | int, side: int) -> Ref:
@@ -90,6 +84,7 @@ def _fetch(block: Block, index: Array) -> None:
 def _prepare(block: Block, index: Array) -> None:
     smem, gates = block.smem, is_plain(block.layout)
     x, d_out = (block.staged("values", index).at[side] for side in (KEY, QUERY))
+    plgpu.barrier_wait(smem["loaded"])
     if gates:
         z, y = mosaic.pinned(smem["z"]), mosaic.pinned(smem["y"])
         gate, log_slope = tiles.in_pieces(lambda z: [part.astype(bf16) for part in tiles.gate(z)], mosaic.load(z))
@@ -97,7 +92,7 @@ def _prepare(block: Block, index: Array) -> None:
         d_out[...] = mosaic.load(d_out) * gate
     if smem["mimo_x"] is not None:
         x[...] = mosaic.load(x) * tiles.per_rank(smem["mimo_x"])
-    d_skip = (mosaic.load_wide(x) * mosaic.load_wide(d_out)).sum(axis=1)
+    d_skip = patches.widen(mosaic.load(x) * mosaic.load(d_out)).sum(axis=1) if "pk" in tiles.VARIANT else (mosaic.load_wide(x) * mosaic.load_wide(d_out)).sum(axis=1)
     plgpu.commit_smem()
     plgpu.barrier_arrive(block.staged("prepared", index))
     if gates:

@@ -1,4 +1,6 @@
-"""The warpgroup that weighs the pairs of tokens. Its tiles have a row for each key and a column for each query.
+"""The warpgroup that makes the keys and queries, and weighs the pairs of tokens.
+
+ Its tiles have a row for each key and a column for each query.
 
     d_scores = (x d_out^T) W
     d_x      = write (keys d_leaving^T) + ((keys queries^T) W) d_out + skip d_out
@@ -25,9 +27,12 @@ from .block import PAIRS, ROW_SUMS, SIDES, Block
 
 def run(block: Block) -> None:
     inputs, smem, layout = block.inputs, block.smem, block.layout
+    for side in SIDES:
+        mosaic.fetch(smem["shared_loaded"], (block.shared(inputs.tables.vectors, side), smem["shared"].at[side]))
     earlier = tiles.load_mask(inputs.angle_bounds.at[block.row, block.chunk], tiles.EARLIER)
     smem["earlier"][...] = tiles.mask_matrix(earlier, bf16)
     in_document = tiles.load_mask(inputs.bounds.at[block.row, block.chunk], tiles.LATER)
+    plgpu.barrier_wait(smem["shared_loaded"])
 
     @pl.loop(0, block.heads)
     def _(index: Array) -> None:
@@ -35,6 +40,11 @@ def run(block: Block) -> None:
         x, d_out = (block.staged("values", index).at[side] for side in SIDES)
         keys, queries = (smem["vectors"].at[side] for side in SIDES)
         plgpu.barrier_wait(block.staged("prepared", index))
+        turn, bias = tiles.cos_sin(mosaic.load(block.staged("radians", index))), block.staged("bias", index)
+        made = [tiles.head_vectors(mosaic.pinned(smem["shared"]).at[side], bias.at[side], *turn) for side in SIDES]
+        pl.when(index > 0)(lambda: plgpu.barrier_wait(smem["done"]))
+        for side in SIDES:
+            mosaic.pinned(smem["vectors"])[side] = made[side]
         d_scores, weights = mosaic.multiply(
             Sum([(x, mosaic.transposed(d_out))]),
             meanwhile=lambda: tiles.pair_weights(scalars, lax.optimization_barrier(in_document), transposed=True),
@@ -43,12 +53,10 @@ def run(block: Block) -> None:
             d_cross = tiles.own_token(d_scores[:, rank * size : (rank + 1) * size])
             block.store_sums(len(ROW_SUMS) + rank, index, d_cross.sum(axis=1))
         d_scores = (d_scores * weights).astype(bf16)
-        block.wait_for_last_head(index)
         mosaic.pinned(smem["d_scores"])[...] = d_scores
         plgpu.commit_smem()
         plgpu.barrier_arrive(smem["made"])
 
-        plgpu.barrier_wait(smem["made"])
         scores, _ = mosaic.multiply(Sum([(keys, mosaic.transposed(queries))]))
         weighted = scores * weights
         if layout.rank > 1:
