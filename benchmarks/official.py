@@ -1,6 +1,8 @@
-"""The official Triton kernels of `mamba-ssm`, run from an unpacked source distribution. Needs torch and einops."""
+"""The official kernels of `mamba-ssm`, run from an unpacked source distribution. Needs torch and einops."""
 
+import functools
 import importlib
+import importlib.util
 import sys
 import types
 from pathlib import Path
@@ -38,19 +40,28 @@ def load(source: Path, *, autotune: bool):
     return module("mamba3_siso_combined").mamba3_siso_combined
 
 
+def load_mimo(rank):
+    """After `load`, the TileLang scan at its recommended chunk size. Its first call compiles for minutes."""
+    if not importlib.util.find_spec("tilelang"):
+        sys.exit("the official MIMO kernels need TileLang: pip install tilelang==0.1.8")
+    scan = importlib.import_module("mamba_ssm.ops.tilelang.mamba3.mamba3_mimo").mamba3_mimo
+    return functools.partial(scan, chunk_size=64 // rank, rotary_dim_divisor=4, dtype=torch.bfloat16)
+
+
 def operands(projection, weights, layout):
     """Our operands as the official kernels take them, contiguous and with the norms and activations already applied."""
     rows, length, _ = projection.shape
     raw = {name: projection[..., span] for name, span in layout.columns.items()}
     dt = torch.nn.functional.softplus(raw["dt"].float() + weights.dt_bias)
     rate = torch.where(raw["A"] >= 0, 1 + raw["A"].float(), 1 / (1 - raw["A"].float())).clamp(min=1e-4)
-    # The official kernels pair adjacent channels.
-    pairs = torch.arange(2 * layout.angles).reshape(2, -1).T.flatten()
-    order = torch.cat([pairs, torch.arange(2 * layout.angles, layout.state_size)]).to(projection.device)
+    # The official SISO kernels pair adjacent channels, and the MIMO ones channels half a state apart.
+    quarters = torch.arange(layout.state_size, device=projection.device).reshape(4, layout.angles)
+    order = torch.cat([quarters[:2].T.flatten(), *quarters[2:]] if layout.rank == 1 else [*quarters[[0, 2, 1, 3]]])
+    ranks = (layout.rank,) * (layout.rank > 1)
 
     def normalised(name, scale):
-        vectors = torch.nn.functional.rms_norm(raw[name].float(), scale.shape, scale, eps=1e-5)
-        return vectors[:, :, None, order].bfloat16()
+        vectors = raw[name].float().reshape(rows, length, *ranks, 1, -1)
+        return torch.nn.functional.rms_norm(vectors, scale.shape, scale, eps=1e-5)[..., order].bfloat16()
 
     named = {
         "Q": normalised("C", weights.C_norm),
@@ -59,12 +70,15 @@ def operands(projection, weights, layout):
         "ADT": (-rate * dt).mT,
         "DT": dt.mT,
         "Trap": raw["trap"].mT,
-        "Q_bias": weights.C_bias[:, order],
-        "K_bias": weights.B_bias[:, order],
+        "Q_bias": weights.C_bias[..., order],
+        "K_bias": weights.B_bias[..., order],
         "Angles": raw["angle"][:, :, None].expand(-1, -1, layout.heads, -1),
         "D": weights.D,
         "Z": raw["z"].reshape(rows, length, layout.heads, -1),
     }
+    if ranks:
+        named |= {"MIMO_V": weights.mimo_x, "MIMO_Z": weights.mimo_z, "MIMO_Out": weights.mimo_o}
+        named["Angles"] = named["Angles"].float()
     return {name: operand.contiguous().detach().requires_grad_() for name, operand in named.items()}
 
 

@@ -1,17 +1,17 @@
 """Times the Mamba-3 scan on a GPU, beside the official kernels and on the same inputs.
 
     python benchmarks/scan.py --official mamba_ssm-2.3.2.post1 --packed
-    python benchmarks/scan.py --rank 4
+    python benchmarks/scan.py --official mamba_ssm-2.3.2.post1 --rank 4 --shapes 16x2048x24
 
 Our times cover the whole op, from the raw projection to its gradient. The official kernels get their operands ready
 made, so the B and C norms, the activations and the copies out of the projection cost them nothing here. Nor does
 Python: their time is the lesser of the elapsed time and the sum of their kernels' times. For packed
-documents they get the rows joined into one, in their variable-length mode. MIMO is timed beside our XLA backend and our
-SISO kernels instead, since the official MIMO kernels need TileLang.
+documents they get the rows joined into one, in their variable-length mode. Their MIMO kernels need TileLang.
 """
 
 import argparse
 import functools
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -28,6 +28,7 @@ from pallas_kernels.mamba3 import ScanLayout, ScanWeights, mamba3_scan
 
 MIB = 2**20
 DOCUMENT_TOKENS = 400
+SHAPES = ["16x2048x24", "2x16384x32", "1x32768x24"]
 
 
 def parse_arguments():
@@ -35,9 +36,9 @@ def parse_arguments():
     parser.add_argument("--official", type=Path, metavar="DIR", help="the unpacked source distribution of mamba-ssm")
     parser.add_argument("--autotune", action="store_true", help="tune the official kernels here, which takes minutes")
     parser.add_argument("--backends", nargs="+", default=["pallas"], choices=["pallas", "triton", "xla"])
-    parser.add_argument("--shapes", nargs="+", default=["16x2048x24", "2x16384x32"], metavar="ROWSxLENGTHxHEADS")
+    parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="ROWSxLENGTHxHEADS")
     parser.add_argument("--packed", action="store_true", help=f"also pack documents of about {DOCUMENT_TOKENS} tokens")
-    parser.add_argument("--rank", type=int, default=1, choices=[1, 2, 4], help="above 1, also time MIMO of this rank")
+    parser.add_argument("--rank", type=int, default=1, choices=[1, 2, 4], help="above 1, time MIMO of this rank")
     parser.add_argument(
         "--kernels", type=int, nargs="?", const=10, metavar="N", help="also print the N costliest kernels"
     )
@@ -131,22 +132,12 @@ def print_rows(label, results):
 
 
 def compare(arguments, official_scan, rows, length, heads, packed):
-    """Prints the rows for one shape. Returns what MIMO costs over SISO, in words, if both were timed."""
-    label, layout = f"{rows} x {length} x {heads}" + ", packed" * packed, ScanLayout(heads)
+    label = f"{rows} x {length} x {heads}" + ", packed" * packed + f", rank {arguments.rank}" * (arguments.rank > 1)
+    layout = ScanLayout(heads, rank=arguments.rank)
     inputs = make_inputs(rows, length, layout, packed)
-    siso = {"official": time_official(official_scan, layout, inputs, arguments.kernels)} if official_scan else {}
-    siso |= {backend: time_ours(backend, layout, inputs, arguments.kernels) for backend in arguments.backends}
-    print_rows(label, siso)
-    if arguments.rank == 1:
-        return None
-    label, layout = f"{label}, rank {arguments.rank}", ScanLayout(heads, rank=arguments.rank)
-    inputs = make_inputs(rows, length, layout, packed)
-    mimo = {backend: time_ours(backend, layout, inputs, arguments.kernels) for backend in ("xla", "pallas")}
-    print_rows(label, mimo)
-    if "pallas" not in siso:
-        return None
-    forward, both = np.divide(mimo["pallas"][1:3], siso["pallas"][1:3])
-    return f"{label}: pallas takes {forward:.2f}x SISO's time forward, and {both:.2f}x with backward"
+    results = {"official": time_official(official_scan, layout, inputs, arguments.kernels)} if official_scan else {}
+    results |= {backend: time_ours(backend, layout, inputs, arguments.kernels) for backend in arguments.backends}
+    print_rows(label, results)
 
 
 def main():
@@ -158,15 +149,12 @@ def main():
         import official
 
         official_scan = official.load(arguments.official, autotune=arguments.autotune)
+        official_scan = official.load_mimo(arguments.rank) if arguments.rank > 1 else official_scan
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}\n")
     print("| Rows x length x heads | Kernels | Forward | With backward | Extra memory | y differs by |")
     print("|---|---|--:|--:|--:|--:|")
-    costs = [
+    for shape, packed in itertools.product(arguments.shapes, [False, True] if arguments.packed else [False]):
         compare(arguments, official_scan, *map(int, shape.split("x")), packed)
-        for shape in arguments.shapes
-        for packed in ([False, True] if arguments.packed else [False])
-    ]
-    print("", *filter(None, costs), sep="\n")
 
 
 if __name__ == "__main__":
