@@ -114,6 +114,11 @@ def load_wide(ref: Ref) -> Array:
     return patches.widen(load(ref))
 
 
+def narrowed(tile: Array) -> Array:
+    """Eight columns with the tile's row sums. Unlike `sum`, it needs no shuffle."""
+    return sum((tile[:, start : start + 8] for start in range(8, tile.shape[1], 8)), tile[:, :8])
+
+
 def silu(z: Array) -> Array:
     """By way of tanh, which is one hardware instruction where a sigmoid is two."""
     half = z * 0.5

@@ -66,7 +66,8 @@ def buffers(tables: Tables, layout: ScanLayout) -> dict[str, Any]:
         "bias_sums": plgpu.SMEM((sides, WARPS, STATE), f32),
         "pair_sums": plgpu.SMEM((WARPS, CHUNK), f32),
         "shared_loaded": plgpu.Barrier(num_arrivals=sides),
-        "loaded": plgpu.Barrier(num_arrivals=4 + 2 * gates + rank + (rank > 1)),
+        "loaded": plgpu.Barrier(num_arrivals=4 + rank + (rank > 1)),
+        "gate_loaded": plgpu.Barrier(num_arrivals=2) if gates else None,
         "states_loaded": plgpu.Barrier(num_arrivals=sides),
         "prepared": plgpu.Barrier(num_barriers=STAGES),  # A head's values and small operands are there.
         "made": plgpu.Barrier(num_arrivals=sides + 1),  # So are its vectors and `d_scores`, and `bias_sums` is free.

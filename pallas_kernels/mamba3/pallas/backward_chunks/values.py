@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from ....common import mosaic, patches
-from ....common.mosaic import Sum, bf16
+from ....common.mosaic import Sum, bf16, f16
 from ...gate import is_plain
 from ...tables import CHUNK, SKIP, WRITE
 from ...terms import KEY, QUERY
@@ -31,6 +31,7 @@ def run(block: Block) -> None:
         mosaic.fetch(smem["shared_loaded"], (block.shared(inputs.tables.vectors, side), smem["shared"].at[side]))
     earlier = tiles.load_mask(inputs.angle_bounds.at[block.row, block.chunk], tiles.EARLIER)
     smem["earlier"][...] = tiles.mask_matrix(earlier, bf16)
+    smem["speed"][...] = mosaic.load_direct(inputs.tables.speed.at[block.row, block.chunk]).astype(f16)
     in_document = tiles.load_mask(inputs.bounds.at[block.row, block.chunk], tiles.LATER)
     plgpu.barrier_wait(smem["shared_loaded"])
 
@@ -84,4 +85,4 @@ def run(block: Block) -> None:
         block.store_sums(PAIRS + KEY, index, by_key)
 
     plgpu.barrier_wait(smem["done"])
-    plgpu.wait_smem_to_gmem(0)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)

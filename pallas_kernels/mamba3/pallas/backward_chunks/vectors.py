@@ -47,7 +47,7 @@ def run(block: Block, side: Array) -> None:
         def scaled(half: pl.Slice, d_read: Array) -> tuple[Array, Array, Array]:
             """That half's gradient by the state, minus what that gives the angles, and what it gives the scale."""
             vectors = mosaic.load_wide(own("vectors").at[:, half])
-            d_scale = (vectors * d_read).sum(axis=1)
+            d_scale = mosaic.narrowed(vectors * d_read)
             d_read *= mosaic.per_row(scalars.at[jnp.where(is_key, WRITE, READ)], HALF)
             return d_read, tiles.angle_gradient(d_read, vectors), d_scale
 
@@ -70,7 +70,7 @@ def run(block: Block, side: Array) -> None:
         still_sum = lax.optimization_barrier(still_sum + d_still)
 
         d_turning, leaving, more = scaled(TURNING, read_state(TURNING))
-        leaving, d_scale = lax.optimization_barrier((leaving, d_scale + more))
+        leaving, d_scale = lax.optimization_barrier((leaving, (d_scale + more).sum(axis=1)))
 
         def pairs_leaving() -> Array:
             """These end after the chunk, so a token's angle step turns those that begin before it, not after."""
@@ -91,14 +91,17 @@ def run(block: Block, side: Array) -> None:
         plgpu.commit_smem()
 
         later = [(mosaic.transposed(smem["earlier"]), smem["d_angles"].at[side, part]) for part in range(2)]
-        d_step, _ = mosaic.multiply(
-            Sum([*later, (smem["earlier"], block.outside(side, index))], d_angles),
-            meanwhile=lambda: _store_bias_gradient(block, side, index),
-        )
-        speed = mosaic.load(mosaic.pinned(smem["speed"])).astype(f32)
-        block.store_sums(SCALE + side, index, d_scale)
+
+        def meanwhile() -> tuple[Array, Array]:
+            _store_bias_gradient(block, side, index)
+            block.store_sums(SCALE + side, index, d_scale)
+            dt = mosaic.load_direct(scalars.at[DT], mosaic.TILE.reduce(1))
+            return mosaic.load(mosaic.pinned(smem["speed"])).astype(f32), dt
+
+        earlier = smem["earlier"], block.outside(side, index)
+        d_step, (speed, dt) = mosaic.multiply(Sum([*later, earlier], d_angles), meanwhile=meanwhile)
         block.store_sums(STEP + side, index, (d_step * speed).sum(axis=1))
-        return turning_sum, still_sum, d_speed + d_step * mosaic.per_row(scalars.at[DT], ANGLES)
+        return turning_sum, still_sum, d_speed + d_step * mosaic.broadcast_per_row(dt, ANGLES)
 
     start = mosaic.zeros(CHUNK, HALF), mosaic.zeros(CHUNK, HALF), mosaic.zeros(CHUNK, ANGLES)
     *d_shared, d_speed = lax.fori_loop(0, block.heads, step, start)
