@@ -1,6 +1,5 @@
 """Every use of JAX's and Triton's private parts. `tests/kernels/common/test_patches.py` fails when they change."""
 
-import dataclasses
 import functools
 import importlib
 import sys
@@ -126,13 +125,3 @@ def store_warp_sums(ref: Any, tile: Array) -> None:
         vector.store(sums[0], table, [arith.index_castui(ir.IndexType.get(), part) for part in place], alignment=8)
 
     store(ref, tile)
-
-
-def untiled(buffer: Any) -> Any:
-    """An `operand_buffer` of 64 columns without its tiling, which at that width moves no byte.
-
-    A copy into this view may come from an array of any length. The tiling would need a multiple of 8.
-    """
-    unswizzle, _untile, *indices = buffer.transforms
-    flat = buffer.ref.reshape(*buffer.ref.shape[:-4], -1, 64)
-    return dataclasses.replace(flat, transforms=(*flat.transforms, unswizzle, *indices))

@@ -5,7 +5,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from ...common import mosaic, patches
+from ...common import mosaic
 from ...common.mosaic import Ref, Sum, bf16, f32
 from ..gate import is_plain
 from ..operands import ScanLayout, ScanOutput, Ssm
@@ -53,7 +53,7 @@ def forward(
             )
 
         def fetch_large(chunk: Array | int) -> None:
-            x = tiles.window_copies(projection, row, chunk, heads + head, patches.untiled(smem["x_s"]), rank)
+            x = tiles.window_copies(projection, row, chunk, heads + head, smem["x_s"], rank)
             mosaic.fetch(smem["vectors_loaded"], *((shared(chunk, side), smem[name]) for side, name in VECTORS.items()))
             mosaic.fetch(smem["x_loaded"], *x)
 

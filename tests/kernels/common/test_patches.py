@@ -47,9 +47,11 @@ def test_dead_code_elimination_keeps_a_triton_call():
 
 
 def test_the_inline_steps_lower():
-    def body(out, table):
-        out[...] = patches.widen(patches.per_warp(table))
+    def body(out, table, sums):
+        out[...] = tile = patches.reciprocal(patches.widen(patches.per_warp(table)))
+        patches.store_warp_sums(sums, tile)
 
-    table = plgpu.SMEM((4, 64), jnp.bfloat16)
-    kernel = mosaic.kernel(body, ((64, 64), jnp.float32), {"block": 1}, scratch_types=[table])
-    assert "shl.b32" in jax.jit(kernel).trace().lower(lowering_platforms=("cuda",)).as_text()
+    tables = [plgpu.SMEM((4, 64), dtype) for dtype in (jnp.bfloat16, jnp.float32)]
+    kernel = mosaic.kernel(body, ((64, 64), jnp.float32), {"block": 1}, scratch_types=tables)
+    text = jax.jit(kernel).trace().lower(lowering_platforms=("cuda",)).as_text()
+    assert all(step in text for step in ("shl.b32", "rcp.approx", "shfl.sync"))

@@ -1,6 +1,7 @@
 """What holds bit for bit, and what holds however a row is cut up."""
 
 import functools
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +82,20 @@ def test_a_row_in_pieces_equals_the_whole(backend, layout, dtype):
         whole, _ = compiled(carry_on)(mamba3_reference, layout, projection, weights, starts, None)
     error = np.linalg.norm(np.concatenate(pieces, axis=1) - whole) / np.linalg.norm(whole)
     assert error < (1e-4 if dtype == jnp.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("place", [pytest.param(on_cpu), pytest.param(nullcontext, marks=pytest.mark.gpu)])
+def test_the_gate_has_a_gradient_where_it_is_shut(place):
+    """The Pallas kernels divide y by the gate. Channels have a z of 0, of next to nothing, and far to either side."""
+    layout = ScanLayout(1)
+    (projection, weights, _), _ = Case(layout, 1, 32).inputs(jnp.bfloat16)
+    projection[..., :8] = [0.0, -0.0, -2e-20, 1e-30, -1.28, -200, 200, 1e-3]
+    operands = layout, projection, weights, None, np.ones((1, 32, 64), np.float32)
+    with place("pallas"):
+        ours = np.float32(compiled(scan_and_pull_back)("pallas", *operands)[1][0, :, :8])
+    truth = np.float32(compiled(scan_and_pull_back)("xla", *operands)[1][0, :, :8])
+    assert np.abs(truth[:, 0]).max() > 1
+    assert np.abs(ours - truth).max() < 2e-2 * np.abs(truth[:, 0]).max()
 
 
 @pytest.mark.gpu

@@ -14,6 +14,7 @@ from test_scan_transforms import vmap_and_remat
 from pallas_kernels.mamba3 import ScanLayout, chunks
 from pallas_kernels.mamba3.fields import split_fields
 from pallas_kernels.mamba3.pallas import backward_chunks, fused, scalars, tiles, vectors
+from pallas_kernels.mamba3.pallas.backward_chunks.block import PAIRS, Outputs
 from pallas_kernels.mamba3.pallas.bounds import make_bounds
 from pallas_kernels.mamba3.tables import DT, make_tables
 from pallas_kernels.mamba3.terms import KEY, make_terms
@@ -37,7 +38,7 @@ def scalars_both_ways(_, layout, projection, weights, starts, sums, d_speed):
 
     first = layout.columns["dt"].start
     tables, pullback = jax.vjp(by_xla, projection[..., first:].astype(jnp.float32))
-    d_tables = backward_chunks.table_gradients(backward_chunks.Outputs(None, None, sums, d_speed, sums), rank=1)
+    d_tables = backward_chunks.table_gradients(Outputs(None, None, sums, d_speed, sums), rank=1)
     overlap = jnp.broadcast_to((weights.B_bias * weights.C_bias).sum(-1), (*documents.shape, layout.heads))
     operands, d_projection = (projection, weights, make_bounds(documents), overlap), jax.new_ref(projection)
     made = scalars.make_scalars(*operands, layout)
@@ -54,7 +55,7 @@ def test_scalars_equal_those_of_xla_from_tiny_to_huge_steps(layout):
     starts = np.stack([np.isin(np.arange(128), row) for row in ((5, 6, 40, 127), (0, 63, 64))])
     random = np.random.default_rng(0)
     sums = random.standard_normal((8, 2, 2, layout.heads, 64), np.float32)
-    sums[backward_chunks.PAIRS + KEY, ..., -1] = 0  # No token of a chunk comes after its last.
+    sums[PAIRS + KEY, ..., -1] = 0  # No token of a chunk comes after its last.
     d_speed = random.standard_normal((2, 2, 2, 64, 32), np.float32)
     with on_cpu("pallas"):
         results = compiled(scalars_both_ways)(None, layout, projection, weights, starts, sums, d_speed)

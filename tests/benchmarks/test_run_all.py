@@ -1,0 +1,33 @@
+"""The command that runs every benchmark."""
+
+import pytest
+
+from benchmarks import run_all
+
+SCRIPT = """
+import json, sys
+print("| a |\\n|---|\\n| 1 |")
+for size in (1, 2):
+    print(json.dumps({"size": size, "given": " ".join(sys.argv[1:])}))
+sys.exit("--fail" in sys.argv)
+"""
+
+
+def test_every_benchmark_is_listed():
+    scripts = {path.name for path in run_all.FOLDER.glob("*.py") if "__main__" in path.read_text()}
+    listed = {command.split()[0] for command in run_all.BENCHMARKS.values()}
+    assert scripts - {"run_all.py", "official_step.py", "hub_stand_in.py"} == listed
+
+
+def test_tables_are_written_past_a_failure_and_what_lacks_its_input_is_skipped(tmp_path, monkeypatch):
+    (tmp_path / "x.py").write_text(SCRIPT)
+    monkeypatch.setattr(run_all, "FOLDER", tmp_path)
+    commands = {"bad": "x.py --fail", "taught": "x.py RUN", "good": "x.py --official DIR --data CORPUS"}
+    monkeypatch.setattr(run_all, "BENCHMARKS", commands)
+    with pytest.raises(SystemExit, match=r"failed, with the errors above: bad\."):
+        run_all.main(["--data", "my texts", "--out", str(tmp_path / "out")])
+    _, bad, taught, good = (tmp_path / "out" / "tables.md").read_text().split("## ")
+    assert "It failed with status 1." in bad
+    assert "Skipped: it needs --run." in taught
+    assert "x.py --data 'my texts'" in good
+    assert "| 1 |\n\n| size | given |\n| --- | --- |\n| 1 | --data my texts |\n| 2 | --data my texts |" in good
