@@ -30,13 +30,6 @@ class Angles(NamedTuple):
     """The last token's again, in float32 turns, since their errors add up along a row."""
 
 
-def _wrap(turns: Array) -> Array:
-    """`terms.wrap` for less than 2**22 turns. Adding 1.5 * 2**23 rounds, at four times the rate of `round`."""
-    if "magic" not in tiles.VARIANT:
-        return wrap(turns)
-    return turns - (lax.optimization_barrier(turns + 1.5 * 2**23) - 1.5 * 2**23)
-
-
 def running_angles(tables: Tables, bounds: Bounds) -> Angles:
     rows, chunks, heads = tables.scalars.shape[:3]
 
@@ -49,13 +42,13 @@ def running_angles(tables: Tables, bounds: Bounds) -> Angles:
             return mosaic.load_direct(scalars.at[row, chunk, head, DT], mosaic.TILE.reduce(1))
 
         def step(head: Array, dt: Array) -> Array:
-            steps = _wrap(speeds * mosaic.broadcast_per_row(dt, ANGLES))
+            steps = wrap(speeds * mosaic.broadcast_per_row(dt, ANGLES))
             smem["steps_s"][...] = jnp.concatenate(tiles.split_precision(steps, f16), axis=1)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.commit_smem()
             dt = load_dt(jnp.minimum(head + 1, heads - 1))
             partial, _ = mosaic.multiply(Sum([(before, smem["steps_s"])]))
-            turns = _wrap(jnp.add(*tiles.halves(partial)) + steps)
+            turns = wrap(jnp.add(*tiles.halves(partial)) + steps)
             smem["turns_s"][:, :ANGLES] = turns
             smem["radians_s"][...] = (turns * math.tau).astype(f16)
             plgpu.commit_smem()

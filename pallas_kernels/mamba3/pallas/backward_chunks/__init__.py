@@ -26,7 +26,7 @@ from . import loader, values, vectors
 from .block import D_SKIP, KEPT, PAIRS, ROW_SUMS, SCALE, SIDES, STEP, Block, Inputs, Outputs, buffers
 
 VALUES, LOADER = 2, 3  # The warpgroups after those of the two sides.
-REGISTERS = next((tuple(map(int, v[1:].split("-"))) for v in VARIANT if v[:1] == "r"), (160, 120, 72))
+REGISTERS = next((tuple(map(int, v[1:].split("-"))) for v in VARIANT if v[:1] == "r"), (168, 112, 64))
 
 
 def chunk_gradients(
