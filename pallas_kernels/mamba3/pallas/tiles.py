@@ -4,7 +4,6 @@ A tile's row is a token. For MIMO it is a slot, one rank of one token (`chunks.f
 """
 
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,6 @@ from ...common.mosaic import TILE, Ref, broadcast_per_column, load_direct, bf16,
 from ..operands import ScanLayout
 from ..tables import CHUNK, CROSS, ELAPSED, SOURCE
 
-VARIANT = os.environ.get("V", "").split(",")
 HEAD, STATE, ANGLES = 64, 128, 32
 HALF = STATE // 2
 TURNING, STILL = pl.ds(0, HALF), pl.ds(HALF, HALF)  # Of the channels.

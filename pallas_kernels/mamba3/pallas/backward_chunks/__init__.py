@@ -21,12 +21,12 @@ from ...operands import ScanLayout, ScanOutput
 from ...tables import CHUNK, ChunkStates, Operands, Tables
 from ...terms import KEY, QUERY
 from ..bounds import angle_bounds
-from ..tiles import VARIANT
 from . import loader, values, vectors
 from .block import D_SKIP, KEPT, PAIRS, ROW_SUMS, SCALE, SIDES, STEP, Block, Inputs, Outputs, buffers
 
 VALUES, LOADER = 2, 3  # The warpgroups after those of the two sides.
-REGISTERS = next((tuple(map(int, v[1:].split("-"))) for v in VARIANT if v[:1] == "r"), (168, 112, 64))
+# A thread's registers. The block starts with 128 for each, and must share out the same total.
+SIDE_REGISTERS, VALUES_REGISTERS, LOADER_REGISTERS = 168, 104, 72
 
 
 def chunk_gradients(
@@ -52,17 +52,17 @@ def chunk_gradients(
 
         @pl.when(job < VALUES)
         def _() -> None:
-            plgpu.set_max_registers(REGISTERS[0], action="increase")
+            plgpu.set_max_registers(SIDE_REGISTERS, action="increase")
             vectors.run(block, job)
 
         @pl.when(job == VALUES)
         def _() -> None:
-            plgpu.set_max_registers(REGISTERS[1], action="decrease")
+            plgpu.set_max_registers(VALUES_REGISTERS, action="decrease")
             values.run(block)
 
         @pl.when(job == LOADER)
         def _() -> None:
-            plgpu.set_max_registers(REGISTERS[2], action="decrease")
+            plgpu.set_max_registers(LOADER_REGISTERS, action="decrease")
             loader.run(block)
 
     outputs: Outputs
