@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from hydra_jax.config import MemoryConfig, ModelConfig, Remat, without_cudnn
 from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.htm.branch import memory_backend
-from hydra_jax.model import attend
+from hydra_jax.model import attend, decoding
 from hydra_jax.model.attend import ModelBackend
 from hydra_jax.model.attention import Attention
 from hydra_jax.model.layers import GatedMLP, RMSNorm
@@ -86,8 +86,8 @@ class Block(nnx.Module):
     ) -> tuple[Float[Array, "rows length width"], Any]:
         """Given a state, it carries on from there and returns the next. One token then takes the decoding kernel."""
         if state is not None and starts is not None and x.shape[1] == 1:
-            mixed, state = self.mixer.step(self.mixer_norm(x[:, 0]), starts[:, 0], state)
-            return self._feed(x[:, 0] + mixed)[:, None], state
+            x, state = decoding.step(self, x[:, 0], starts[:, 0], state)
+            return x[:, None], state
         run = jax.checkpoint(Block._mix_and_feed) if self.remat == "block" else Block._mix_and_feed
         return run(self, x, starts, state)
 
