@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import NDArray
 
-from hydra_jax.htm import long_term
+from hydra_jax.htm import Mixture, long_term
+from hydra_jax.htm.tally import Tally
 from hydra_jax.inference.sampling import Sampler
 from hydra_jax.model import LanguageModel
 from hydra_jax.model.language_model import State, prompt
@@ -132,7 +133,8 @@ def _pieces(length: int) -> list[int]:
 def step(model: LanguageModel, context: Context) -> tuple[Float[Array, "rows vocab"], State | None]:
     """The logits after the newest token, and the state that has read it."""
     output = model.forward(prompt(context.token[:, None], context.start[:, None]), context.state)
-    return model.logits(output.features, output.mixture)[:, 0], output.state
+    parts = [part for part in output.mixture if isinstance(part, Mixture)]  # Given a state, the pointer's is one too.
+    return model.logits(output.features, Tally.of(parts) if parts else None)[:, 0], output.state
 
 
 @jax.jit(static_argnames="long", keep_unused=True)  # So that the context lies where the model does.

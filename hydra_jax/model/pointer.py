@@ -64,6 +64,16 @@ class Pointing:
     def log_probabilities(self, logits: Float[Array, "rows length vocab"]) -> Float[Array, "rows length vocab"]:
         return self.candidates().log_probabilities(logits)
 
+    def votes(self) -> Mixture:
+        """For one query a row: a vote from each key. Merging them, as `candidates` does, compares every pair."""
+        distance = jnp.arange(self.keys.shape[1], 0, -1)[None, None]
+        visible = distance <= jnp.minimum(self.positions, self.window)[..., None]
+        scores = jnp.sum(self.queries.astype(jnp.float32) * self.keys.astype(jnp.float32), axis=-1)[:, None]
+        scores = jnp.where(visible, scores + self.slope * jnp.log(distance), NEVER)
+        log_total = jnp.logaddexp(jax.nn.logsumexp(scores, axis=-1), self.sentinel)
+        successors = jnp.where(visible, self.labels[:, None], -1)
+        return Mixture(self.sentinel - log_total, scores - log_total[..., None], successors)
+
     def candidates(self) -> Candidates:
         """Every token that each position can point to, and its probability. One block of queries has scores at once."""
         length, total = self.queries.shape[1], self.keys.shape[1]
@@ -111,7 +121,7 @@ class Pointer(nnx.Module):
         tokens: Int[Array, "rows length"],
         positions: Int[Array, "rows length"],
         cache: PointerCache | None = None,
-    ) -> tuple[Pointing | Candidates, PointerCache | None]:
+    ) -> tuple[Pointing | Mixture, PointerCache | None]:
         """Given a cache, it carries on from there and returns the next one."""
         bias, slope, sharpness = self.scalars[...]
         queries, width = self.query(features), features.shape[-1]
@@ -123,6 +133,8 @@ class Pointer(nnx.Module):
         sentinel = bias + jnp.sum(features.astype(jnp.float32) * self.sentinel[None, None], axis=-1) * width**-0.5
         queries = _unit(queries, sharpness * SIZE**-0.5)
         pointing = Pointing(queries, keys, labels, positions, sentinel, slope, self.window, self.backend)
+        if cache is not None and tokens.shape[1] == 1:
+            return dataclasses.replace(pointing, keys=cache.keys, labels=cache.labels).votes(), cache
         return pointing if cache is None else pointing.candidates(), cache
 
 
@@ -135,10 +147,7 @@ def _sum_by_label(shares: Float[Array, "rows queries keys"], labels: Int[Array, 
     """Gives the first key of each label the sum of that label's shares, in a fixed order, and the others zero."""
     same, index = labels[:, :, None] == labels[:, None, :], jnp.arange(labels.shape[1])
     is_first = ~(same & (index[:, None] > index[None])[None]).any(-1)
-    if shares.shape[1] == 1:  # In decoding, a matmul would store `same` for the sake of one query.
-        sums = jnp.where(same, shares, 0).sum(-1)[:, None]
-    else:
-        sums = _product("rts,rks->rtk", shares, same.astype(shares.dtype))
+    sums = _product("rts,rks->rtk", shares, same.astype(shares.dtype))
     return jnp.where(is_first[:, None], sums, 0)
 
 
