@@ -25,7 +25,7 @@ from hydra_jax.model.embedding import embed
 from hydra_jax.model.input_memories import HISTORY, Tables, VoteInput, best_vote, sites
 from hydra_jax.model.layers import RMSNorm
 from hydra_jax.model.loss import LossFn
-from hydra_jax.model.pointer import Candidates, Pointer, PointerCache, Pointing
+from hydra_jax.model.pointer import Pointer, PointerCache, Pointing
 from hydra_jax.model.roles import Role, weight
 from pallas_kernels.mamba3 import ScanState
 from pallas_kernels.temporal_memory import Regions
@@ -57,7 +57,7 @@ class State(NamedTuple):
 class Mixtures(NamedTuple):
     """What is mixed into the head's distribution: each part takes a share of what those before it have made."""
 
-    pointer: Pointing | Candidates | None = None
+    pointer: Pointing | Mixture | None = None
     htm: Mixture | None = None
     long_term: Mixture | None = None
 
