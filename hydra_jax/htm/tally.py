@@ -15,7 +15,8 @@ class Tally(Mixture):
     @classmethod
     def of(cls, parts: Iterable[Mixture]) -> "Tally":
         """The one mixture that does what these do in turn, each taking a share of what those before it have made."""
-        log_keep, log_votes, successors = zip(*parts, strict=True)
+        # Without the barrier, XLA would weigh the small parts' votes only once it has the pointer's, and twice over.
+        log_keep, log_votes, successors = zip(*map(jax.lax.optimization_barrier, parts), strict=True)
         kept = [sum(log_keep[later:], jnp.zeros_like(log_keep[0])) for later in range(len(log_keep) + 1)]
         scaled = [votes + share[..., None] for votes, share in zip(log_votes, kept[1:], strict=True)]
         return cls(kept[0], jnp.concatenate(scaled, axis=-1), jnp.concatenate(successors, axis=-1))

@@ -1,5 +1,7 @@
 """Generation on the device: the prompts go through the scan in pieces, then a loop steps through blocks of tokens."""
 
+import copy
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 from hydra_jax.htm import Mixture, long_term
 from hydra_jax.htm.tally import Tally
 from hydra_jax.inference.sampling import Sampler
-from hydra_jax.model import LanguageModel
+from hydra_jax.model import LanguageModel, decoding
 from hydra_jax.model.language_model import State, prompt
 from hydra_jax.model.roles import narrowed
 from hydra_jax.runtime.compilation import REPEATABLE
@@ -26,8 +28,13 @@ MAX_BLOCK = 128
 WATCHED_BLOCK = 8  # Tokens between looks at the text, to print it or to find a stop string.
 NO_TOKEN = -1
 DECODING = REPEATABLE | {
-    # With one row, this pass would take each projection from cuBLAS and make it two slow elementwise kernels.
-    "xla_disable_hlo_passes": "dot-strength-reduction",
+    # With one row, the first would take each projection from cuBLAS and make it two slow elementwise kernels.
+    # The second would join two matrices at every token.
+    "xla_disable_hlo_passes": "dot-strength-reduction,dot-merger",
+    # The whole loop is one CUDA graph, so no token waits for the host, and independent kernels run side by side.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE",
+    "xla_gpu_graph_min_graph_size": 1,
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
 }
 
 
@@ -73,13 +80,14 @@ def generate(
     ends: tuple[int, int] = (NO_TOKEN, NO_TOKEN),
     block: int = MAX_BLOCK,
 ) -> Iterator[NDArray[np.int32]]:
-    """Up to `count` new ids after each prompt, as arrays of [rows, at most `block`]. Each is computed when asked for.
+    """Up to `count` new ids after each prompt, as arrays of [rows, at most `block`]. It works one array ahead.
 
     The prompts run as one batch. `bos` starts a document. The ids stop early once every row has had one of `ends`.
     """
     if not prompts or not count:
         return
-    model = narrowed(model, model.dtype)
+    # `_decode` narrows a small model sooner than Python could. Either copy is safe from later teaching.
+    model = copy.copy(model) if decoding.uses_matvec(model, len(prompts)) else narrowed(model, model.dtype)
     context = prefill(model, prompts, bos, max(map(len, prompts)) + count)
     yield from decode(model, context, count, sampler, bos=bos, ends=ends, block=block)
 
@@ -88,10 +96,19 @@ def decode(
     model: LanguageModel, context: Context, count: int, sampler: Sampler, *, bos: int, ends: tuple[int, int], block: int
 ) -> Iterator[NDArray[np.int32]]:
     """`generate`, from a context, whose arrays it uses up."""
+
+    def launches(context: Context) -> Iterator[Array | None]:
+        ended = context.start & False  # On its device, like the later ones, so that one program serves all.
+        for first in range(0, count, block):
+            size = min(block, count - first)
+            context, ended, new = _decode(model, context, sampler, ended, bos, ends, first, size)
+            new.copy_to_host_async()
+            yield new
+        yield None
+
+    # The next block is launched before this one is read, so that the device never waits for Python.
     ended = np.zeros(len(context.token), bool)
-    for first in range(0, count, block):
-        size = min(block, count - first)
-        context, new = _decode(model, context, sampler, ended, bos, ends, first, size)
+    for new, _ in itertools.pairwise(launches(context)):
         ids = np.asarray(new)
         ids = ids[:, ids[0] != NO_TOKEN]
         yield ids
@@ -134,7 +151,8 @@ def step(model: LanguageModel, context: Context) -> tuple[Float[Array, "rows voc
     """The logits after the newest token, and the state that has read it."""
     output = model.forward(prompt(context.token[:, None], context.start[:, None]), context.state)
     parts = [part for part in output.mixture if isinstance(part, Mixture)]  # Given a state, the pointer's is one too.
-    return model.logits(output.features, Tally.of(parts) if parts else None)[:, 0], output.state
+    logits = decoding.logits(model, output.features)
+    return (Tally.of(parts).log_probabilities(logits) if parts else logits)[:, 0], output.state
 
 
 @jax.jit(static_argnames="long", keep_unused=True)  # So that the context lies where the model does.
@@ -144,8 +162,8 @@ def _begin(model: LanguageModel, token: Int[Array, " rows"], start: Bool[Array, 
 
 @jax.jit
 def _copy(context: Context) -> Context:
-    copy: Context = jax.tree.map(jnp.copy, context)
-    return copy
+    copied: Context = jax.tree.map(jnp.copy, context)
+    return copied
 
 
 @jax.jit(donate_argnames="context", compiler_options=REPEATABLE)
@@ -166,8 +184,9 @@ def _decode(
     ends: tuple[int, int],
     first: int,
     size: int,
-) -> tuple[Context, Int[Array, "rows block"]]:
+) -> tuple[Context, Bool[Array, " rows"], Int[Array, "rows block"]]:
     """New tokens `first` to `first + size`, or until all rows have ended, with `NO_TOKEN` after them."""
+    model = decoding.prepared(model, len(ended))
 
     def is_unfinished(carry: tuple[Array, Array, Context, Array]) -> Array:
         index, ended, *_ = carry
@@ -178,8 +197,9 @@ def _decode(
         logits, state = step(model, context)
         token = sampler.pick(logits, first + index)
         context = Context(token, token == bos, state)
-        return index + 1, ended | (token == ends[0]) | (token == ends[1]), context, new.at[:, index].set(token)
+        new = jax.lax.dynamic_update_index_in_dim(new, token, index, axis=1)
+        return index + 1, ended | (token == ends[0]) | (token == ends[1]), context, new
 
     new = jnp.full((len(ended), MAX_BLOCK), NO_TOKEN, jnp.int32)
-    *_, context, new = jax.lax.while_loop(is_unfinished, advance, (jnp.int32(0), ended, context, new))
-    return context, new
+    _, ended, context, new = jax.lax.while_loop(is_unfinished, advance, (jnp.int32(0), ended, context, new))
+    return context, ended, new

@@ -45,7 +45,8 @@ class Tables(nnx.Module):
     ) -> Float[Array, "rows length tables size"]:
         """The vectors of the phrases that end at each position. A phrase reaches back no further than its document."""
         found: Array = embed(self.vectors[...], addresses(tokens, positions, self.rows), dtype)
-        return found
+        # For one token, XLA would rather hash and look up again at each site, which is two more trips to memory.
+        return jax.lax.optimization_barrier(found) if positions.shape[1] == 1 else found
 
     @jax.named_scope("tables")
     def read(self, site: int, x: Stream, found: Float[Array, "rows length tables size"]) -> Stream:
@@ -91,7 +92,17 @@ class VoteInput(nnx.Module):
         """`voted` is the embedding of `best_vote`. A position with no vote gets zeros."""
         # A matmul, since the gradient of a lookup would sum in no fixed order.
         depth = jax.nn.one_hot(_depths(recalled).max(-1), DEPTHS, dtype=voted.dtype)
-        return self.projection(voted) * matmul(depth, self.gains[...]) + matmul(depth, self.shifts[...])
+        return self.projection(voted) * _row(depth, self.gains[...]) + _row(depth, self.shifts[...])
+
+
+def _row(chosen: Float[Array, "rows length depths"], table: Float[Array, "depths width"]) -> Stream:
+    if chosen.shape[1] > 1:
+        return matmul(chosen, table)
+    # For one token this fuses with its neighbours, where a matmul would be a launch.
+    return sum(
+        (chosen[..., None, row] * table[None, None, row].astype(chosen.dtype) for row in range(DEPTHS)),
+        jnp.zeros((), chosen.dtype),
+    )
 
 
 def best_vote(recalled: Recall) -> Int[Array, "rows length"]:

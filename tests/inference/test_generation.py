@@ -20,7 +20,7 @@ from hydra_jax.inference import generation
 from hydra_jax.inference.continuation import continuations
 from hydra_jax.inference.sampling import Sampler, gumbel_rows
 from hydra_jax.inference.trained_model import TrainedModel
-from hydra_jax.model import LanguageModel
+from hydra_jax.model import LanguageModel, decoding
 from hydra_jax.model.roles import narrowed
 from hydra_jax.runtime.compilation import REPEATABLE
 
@@ -41,6 +41,7 @@ def bytewise():
 @jax.jit(compiler_options=generation.DECODING)
 def stepped_logits(module, context, tokens, bos):
     """The logits after the context's newest token, and after each of `tokens` but the last."""
+    module = decoding.prepared(module, len(tokens))
 
     def advance(context, token):
         logits, state = generation.step(module, context)
