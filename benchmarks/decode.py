@@ -8,6 +8,7 @@ matrix state and nothing else. The model has random weights and its memories, an
 """
 
 import argparse
+import functools
 import importlib
 import itertools
 import os
@@ -43,7 +44,7 @@ def parse_arguments():
     parser.add_argument("--preset", default="base")
     parser.add_argument("--tokens", type=int, default=256, help="new tokens per row")
     parser.add_argument(
-        "--kernels", type=int, nargs="?", const=10, metavar="N", help="print a model's N costliest kernels"
+        "--kernels", type=int, nargs="?", const=10, metavar="N", help="print the N costliest of a one-token call"
     )
     return parser.parse_args()
 
@@ -140,13 +141,14 @@ def print_tokens(arguments):
         model = random_model(hydra_jax.preset(arguments.preset), backend)
         for rows in arguments.batches:
 
-            def launch(model=model, rows=rows):
-                return model.generate_tokens([[0]] * rows, arguments.tokens, temperature=1.0)
+            def launch(tokens=arguments.tokens, model=model, rows=rows):
+                return model.generate_tokens([[0]] * rows, tokens, temperature=1.0)
 
             time = milliseconds(launch, lambda _: None, launches=1, rounds=3) / arguments.tokens
             print(f"| {rows} | {backend} | {time:.3f} ms | {1e3 * rows / time:,.0f} |", flush=True)
             if arguments.kernels:
-                print_kernels(launch, arguments.kernels, launches=1)
+                # The profiler sees only one turn of a loop that is a CUDA graph.
+                print_kernels(functools.partial(launch, 1), arguments.kernels, launches=1)
 
 
 def main():

@@ -105,7 +105,7 @@ class TrainedModel:
         seed: int = 0,
         stop: Sequence[str] = (),
     ) -> Iterator[str]:
-        """What `generate` gives for one prompt, in pieces of whole characters, each computed when it is asked for."""
+        """What `generate` gives for one prompt, in pieces of whole characters. It works only a few tokens ahead."""
         if not isinstance(prompt, str):
             raise HydraError(f"prompt must be one string, not of type {type(prompt).__name__}.")
         sampler = self._text_sampler(temperature, top_k, top_p, seed)
