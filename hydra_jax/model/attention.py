@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Int32
@@ -13,8 +12,10 @@ from jaxtyping import Array, Bool, Float, Int, Int32
 from hydra_jax.config import Backend
 from hydra_jax.model.attend import Heads, attend_cudnn, attend_xla, choose_backend, weigh
 from hydra_jax.model.layers import Hidden, Linear, Starts
+from pallas_kernels.attention import attention, rotary
+from pallas_kernels.matmul import matmul
 
-ROTARY_BASE = 10_000.0
+ROTARY_BASE = rotary.BASE
 
 
 class Cache(NamedTuple):
@@ -64,6 +65,12 @@ class Attention(nnx.Module):
 
         Given a cache, it carries on from there and returns the next one. Given None, it computes none.
         """
+        backend = choose_backend(self.backend, self.head_size, x.dtype).name if cache is None else "xla"
+        if backend == "pallas":
+            # One matmul makes all three, and the kernels write one gradient for it.
+            joined = jnp.concatenate([matrix.kernel[...] for matrix in (self.query, self.key, self.value)], axis=1)
+            mixed = attention(matmul(x, joined), starts, heads=self.heads, window=self.window, backend=backend)
+            return self.out_proj(mixed), None
         starts = jnp.zeros(x.shape[:2], bool) if starts is None else starts
         index = jnp.arange(x.shape[1])[None]
         positions = index - jax.lax.cummax(jnp.where(starts, index, 0 if cache is None else -cache.seen[:, None]), 1)
@@ -75,7 +82,7 @@ class Attention(nnx.Module):
             mixed = attend_xla(queries, keys, values, reach, self.window)
             seen = positions[:, -1] + 1
             cache = Cache(_roll(keys[:, -self.window :], seen), _roll(values[:, -self.window :], seen), seen)
-        elif choose_backend(self.backend, self.head_size, x.dtype).name == "xla":
+        elif backend == "xla":
             mixed = attend_xla(queries, keys, values, reach, self.window)
         else:
             mixed = attend_cudnn(queries, keys, values, reach)
@@ -97,18 +104,7 @@ class Attention(nnx.Module):
     def _project(self, x: Array, positions: Int[Array, "rows length"]) -> tuple[Heads, Heads, Heads]:
         shape = (*positions.shape, self.heads, self.head_size)
         queries, keys, values = (matrix(x).reshape(shape) for matrix in (self.query, self.key, self.value))
-        return _rotate(queries, positions), _rotate(keys, positions), values
-
-
-@jax.checkpoint
-def _rotate(x: Heads, positions: Int[Array, "rows length"]) -> Heads:
-    """Turns channel i with channel i + size / 2, in float32."""
-    pairs = x.shape[-1] // 2
-    rates = (ROTARY_BASE ** -(np.arange(pairs) / pairs)).astype(np.float32)
-    angles = positions[..., None, None].astype(jnp.float32) * rates[None, None, None]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1).astype(x.dtype)
+        return rotary.rotate(queries, positions), rotary.rotate(keys, positions), values
 
 
 def _roll(ring: Array, shifts: Int[Array, " rows"]) -> Array:

@@ -7,11 +7,11 @@ from types import ModuleType
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.backends import Backend, Choice, choose, hopper_obstacle
+from pallas_kernels.common import sight
 from pallas_kernels.common.triton_launch import triton_obstacle
 from pallas_kernels.pointer import xla
 from pallas_kernels.pointer.reference import EMPTY
@@ -70,12 +70,9 @@ def pointer(
         padded = jnp.pad(array, [(0, 0), (0, -length % tile), *[(0, 0)] * (array.ndim - 2)])
         return padded.reshape(rows, -1, tile, *array.shape[2:])
 
-    position = lax.broadcasted_iota(jnp.int32, (rows, length), 1)
-    in_document = position if starts is None else position - lax.cummax(jnp.where(starts, position, 0), axis=1)
-    reach = split(jnp.minimum(in_document, min(window, length)))
-    index = lax.broadcasted_iota(jnp.int32, reach.shape[:2], 1)
-    first = (index * tile - reach[:, :, 0]) // tile  # No query sees further back than the one before it.
-    last = jnp.sum(first[:, None, :] <= index[:, :, None], axis=2, dtype=jnp.int32) - 1
+    reach = split(sight.reaches(starts, (rows, length), window))
+    first = sight.first_seen(reach)
+    last = sight.last_seeing(first)
     tokens = jnp.stack([split(labels), split(targets), reach], axis=2, dtype=jnp.int32)
     operands = Operands(split(queries), split(keys), jnp.asarray(slope, jnp.float32).reshape(1), tokens, first, last)
 
