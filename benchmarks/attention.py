@@ -1,6 +1,7 @@
 """Times causal attention, forward and backward in bfloat16: the model's, and the flash kernels of JAX and PyTorch.
 
-Only the model's keeps packed documents apart. The others do less work, so a rival that is timed on them is flattered.
+The model has two: `ours` is cuDNN with a mask, and `ours pallas` is the attention op, whose time includes the rotary
+positions. Only these keep documents apart. The others do less work, so a rival that is timed on them is flattered.
 """
 
 import argparse
@@ -21,6 +22,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.timing import milliseconds
 from hydra_jax.model.attend import attend_cudnn
+from pallas_kernels.attention import attention
+from pallas_kernels.backends import UnsupportedError
 
 TORCH_KERNELS = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 
@@ -34,6 +37,27 @@ def time_jax(attend, shape, *more):
         return output, backward(cotangent)
 
     return milliseconds(functools.partial(both, operands, cotangent, more))
+
+
+def time_op(shape):
+    rows, length, heads, size = shape
+    projection = jax.random.normal(jax.random.key(0), (rows, length, 3 * heads * size), jnp.bfloat16)
+    starts, cotangent = jnp.zeros((rows, length), bool), projection[:, :, : heads * size]
+
+    # The op turns its projection in place. As in a model, it gets one to use up: the one that it turned last time.
+    @functools.partial(jax.jit, donate_argnums=0)
+    def both(projection, starts, cotangent):
+        op = functools.partial(attention, starts=starts, heads=heads, window=length, backend="pallas")
+        output, backward = jax.vjp(op, projection)
+        turned = next((kept for kept in jax.tree.leaves(backward) if kept.shape == projection.shape), projection)
+        return turned, output, backward(cotangent)
+
+    def launch():
+        nonlocal projection
+        projection, *results = both(projection, starts, cotangent)
+        return results
+
+    return milliseconds(launch)
 
 
 def time_torch(kernel, shape):
@@ -59,12 +83,13 @@ def main():
     reach = jnp.broadcast_to(jnp.arange(shape[1]), shape[:2])
     unmasked = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
     timers = {"ours": lambda: time_jax(attend_cudnn, shape, reach), "jax cudnn": lambda: time_jax(unmasked, shape)}
+    timers["ours pallas"] = functools.partial(time_op, shape)
     timers |= {f"torch {kernel.name.lower()}": functools.partial(time_torch, kernel, shape) for kernel in TORCH_KERNELS}
     for name, timer in timers.items():
         try:
             print(json.dumps({"kernel": name, "ms": round(timer(), 4)}), flush=True)
-        except RuntimeError as error:
-            if name == "ours":
+        except (RuntimeError, UnsupportedError) as error:
+            if name == "ours" or (name == "ours pallas" and isinstance(error, RuntimeError)):
                 raise
             print(json.dumps({"kernel": name, "skipped": str(error)}), flush=True)
 

@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from hydra_jax import ModelConfig, preset
 from hydra_jax.model import attend, backends
 from hydra_jax.model.attention import Attention
 from hydra_jax.training import start
+from pallas_kernels.attention import pallas, xla
 from pallas_kernels.backends import UnsupportedError
 
 HYBRID = ModelConfig(pattern="MMMA")
@@ -49,7 +51,7 @@ def reference(layer, x, starts):
 
 @pytest.mark.parametrize("window", [1, 5, 100])
 def test_it_equals_the_definition_across_blocks_documents_and_pieces(window, monkeypatch):
-    monkeypatch.setattr(attend, "BLOCK", 4)
+    monkeypatch.setattr(xla, "BLOCK", 4)
     layer, (x, starts) = make_layer(16, 8, window), make_inputs(33, 16)
     wanted = reference(layer, x, starts)
     run = jax.jit(lambda *operands: layer(*operands))
@@ -66,12 +68,12 @@ def test_no_scores_are_kept_for_the_backward_pass():
     assert max(leaf.size for leaf in jax.tree.leaves(saved)) == x.size
 
 
-def assert_cudnn_equals_xla(x, starts, window, tolerance):
+def assert_equals_xla(backend, x, starts, window, tolerance):
     def values_and_gradients(layer, x):
         y, pull = jax.vjp(lambda layer, x: layer(x, starts)[0], layer, x)
         return jax.tree.leaves((y, pull(x)))
 
-    layers = (make_layer(x.shape[-1], x.shape[-1] // 2, window, backend) for backend in ("cudnn", "xla"))
+    layers = (make_layer(x.shape[-1], x.shape[-1] // 2, window, name) for name in (backend, "xla"))
     for found, wanted in zip(*(jax.jit(values_and_gradients)(layer, x) for layer in layers), strict=True):
         found, wanted = np.asarray(found, np.float32), np.asarray(wanted, np.float32)
         assert np.linalg.norm(found - wanted) < tolerance * np.linalg.norm(wanted)
@@ -88,8 +90,8 @@ def test_the_mask_for_cudnn_gives_the_same_values_and_gradients(monkeypatch):
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     monkeypatch.setattr(attend, "_cudnn_obstacle", lambda *_: None)
-    monkeypatch.setattr(attend, "BLOCK", 4)
-    assert_cudnn_equals_xla(*make_inputs(22, 16), window=5, tolerance=1e-5)
+    monkeypatch.setattr(xla, "BLOCK", 4)
+    assert_equals_xla("cudnn", *make_inputs(22, 16), window=5, tolerance=1e-5)
     assert masks == [("cudnn", (2, 1, 22, 22))]
     with pytest.raises(UnsupportedError, match="needs an even length, not 21"):
         jax.eval_shape(lambda x: make_layer(16, 8, 5, "cudnn")(x), make_inputs(21, 16)[0])
@@ -97,9 +99,12 @@ def test_the_mask_for_cudnn_gives_the_same_values_and_gradients(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [100, 2048])
-def test_cudnn_equals_xla(window):
+@pytest.mark.parametrize("backend", ["pallas", "cudnn"])
+def test_a_kernel_equals_xla(backend, window):
+    if backend == "pallas" and attend.backends.hopper_obstacle():
+        pytest.skip("needs a Hopper GPU")
     x, starts = make_inputs(1024, 128)
-    assert_cudnn_equals_xla(x.astype(jnp.bfloat16), starts, window, tolerance=2e-2)
+    assert_equals_xla(backend, x.astype(jnp.bfloat16), starts, window, tolerance=2e-2)
 
 
 def test_cudnn_runs_only_when_named_and_then_never_falls_back(monkeypatch):
@@ -109,9 +114,6 @@ def test_cudnn_runs_only_when_named_and_then_never_falls_back(monkeypatch):
     transformer = ModelConfig(pattern="A")
     on((9, 0))
     assert backends(transformer, "cudnn", "bfloat16") == {"attention": ("cudnn", "asked for by name")}
-    for backend in ("auto", "pallas"):
-        (choice,) = backends(transformer, backend, "bfloat16").values()
-        assert choice == ("xla", "cudnn does not repeat bit for bit, so it runs only when named")
     with pytest.raises(UnsupportedError, match="needs bfloat16, not float32"):
         backends(transformer, "cudnn", "float32")
     with pytest.raises(UnsupportedError, match="head size that is a multiple of 8 up to 128, not 12"):
@@ -120,9 +122,33 @@ def test_cudnn_runs_only_when_named_and_then_never_falls_back(monkeypatch):
         backends(ModelConfig(), "cudnn", "bfloat16")
     with pytest.raises(ValueError, match="unknown backend 'flash'"):
         backends(transformer, "flash", "bfloat16")
+    on((8, 0))
+    (choice,) = backends(transformer, "auto", "bfloat16").values()
+    assert choice.name == "xla"
+    assert choice.reason.endswith("cudnn does not repeat bit for bit, so it runs only when named")
     on((7, 5))
     with pytest.raises(UnsupportedError, match="needs an NVIDIA GPU from Ampere on"):
         backends(HYBRID, "cudnn", "bfloat16")
+
+
+def test_hopper_gets_the_kernel_unless_xla_is_named():
+    def chosen(backend, dtype="bfloat16"):
+        return backends(ModelConfig(pattern="A"), backend, dtype)["attention"].name
+
+    with attend.backends.assuming("H200", (9, 0)):
+        assert [chosen(name) for name in ("auto", "pallas", "triton", "xla")] == ["pallas", "pallas", "pallas", "xla"]
+        assert chosen("auto", "float32") == "xla"
+        with pytest.raises(UnsupportedError, match="pallas backend of attention needs bfloat16"):
+            chosen("pallas", "float32")
+
+
+def test_the_layer_gives_the_op_its_three_projections_in_order(monkeypatch):
+    """The op's `xla` backend stands in for the kernels."""
+    monkeypatch.setattr(pallas, "obstacle", lambda *_: None)
+    monkeypatch.setattr(pallas, "mix", stand_in := mock.Mock(side_effect=xla.mix))
+    layer, (x, starts) = make_layer(16, 8, 5), make_inputs(33, 16)
+    np.testing.assert_allclose(jax.jit(lambda x: layer(x, starts)[0])(x), reference(layer, x, starts), atol=1e-5)
+    stand_in.assert_called_once()
 
 
 def test_a_run_can_name_cudnn_and_its_other_ops_then_choose_for_themselves():
