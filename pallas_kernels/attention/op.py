@@ -53,5 +53,5 @@ def _check(projection: Array, starts: Array | None, heads: int, window: int) -> 
             raise ValueError(f"{name} must be at least 1, not {number}")
     if projection.ndim != 3 or not jnp.issubdtype(projection.dtype, jnp.floating) or projection.shape[2] % (6 * heads):
         raise refuse("projection", f"floats of [rows, length, 3 * {heads} heads * an even size]", projection)
-    if starts is not None and (starts.shape, starts.dtype) != (projection.shape[:2], bool):
+    if starts is not None and (starts.shape, starts.dtype.name) != (projection.shape[:2], "bool"):
         raise refuse("starts", f"bool{list(projection.shape[:2])}", starts)

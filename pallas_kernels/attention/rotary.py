@@ -20,7 +20,8 @@ def rates(size: int) -> Float[np.ndarray, " pairs"]:
 def rotate(x: Heads, positions: Int[Array, "rows length"]) -> Heads:
     """Turns each token by its position, in float32."""
     angles = positions[..., None, None].astype(jnp.float32) * rates(x.shape[-1])[None, None, None]
-    return turn(*jnp.split(x.astype(jnp.float32), 2, axis=-1), jnp.cos(angles), jnp.sin(angles)).astype(x.dtype)
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return turn(first, second, jnp.cos(angles), jnp.sin(angles)).astype(x.dtype)
 
 
 def turn(first: Array, second: Array, cos: Array, sin: Array) -> Array:

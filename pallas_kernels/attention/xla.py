@@ -1,4 +1,4 @@
-"""Attention in plain JAX, one block of queries at a time. It skips what is outside the window, but not other documents."""
+"""Attention in plain JAX, a block of queries at a time. It skips keys outside the window, but not other documents."""
 
 import jax
 import jax.numpy as jnp

@@ -146,7 +146,13 @@ def test_xla_in_float32():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "window"),
-    [((2, 2048, 2, 64), 2048), ((2, 1501, 2, 128), 1000), ((3, 700, 12, 64), 65), ((2, 449, 3, 32), 2), ((1, 1, 1, 64), 1)],
+    [
+        ((2, 2048, 2, 64), 2048),
+        ((2, 1501, 2, 128), 1000),
+        ((3, 700, 12, 64), 65),
+        ((2, 449, 3, 32), 2),
+        ((1, 1, 1, 64), 1),
+    ],
 )
 def test_long_rows_and_other_heads(shape, window):
     check("pallas", True, draw(*shape), heads=shape[2], window=window)

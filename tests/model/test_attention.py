@@ -10,7 +10,9 @@ from flax import nnx
 from hydra_jax import ModelConfig, preset
 from hydra_jax.model import attend, backends
 from hydra_jax.model.attention import Attention
+from hydra_jax.runtime.sharding import Placement
 from hydra_jax.training import start
+from hydra_jax.training.step import trace_step
 from pallas_kernels.attention import pallas, xla
 from pallas_kernels.backends import UnsupportedError
 
@@ -149,6 +151,15 @@ def test_the_layer_gives_the_op_its_three_projections_in_order(monkeypatch):
     layer, (x, starts) = make_layer(16, 8, 5), make_inputs(33, 16)
     np.testing.assert_allclose(jax.jit(lambda x: layer(x, starts)[0])(x), reference(layer, x, starts), atol=1e-5)
     stand_in.assert_called_once()
+
+
+def test_a_rematerialised_step_lowers_with_the_kernels_for_a_mesh():
+    model = ModelConfig(pattern="A", layers=1, width=128, mlp_width=0, vocab_size=512)
+    config = preset("base", model=model, no_htm=True, remat="block", length=100)
+    with attend.backends.assuming("H200", (9, 0)):
+        program = trace_step(config, Placement.abstract((2, 2))).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mhlo.num_partitions = 4" in program
+    assert all(f"attention_{name}" in program for name in ("rotation", "forward", "query_gradients", "key_gradients"))
 
 
 def test_a_run_can_name_cudnn_and_its_other_ops_then_choose_for_themselves():

@@ -11,7 +11,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.pallas.operands import FIELDS, KEY, LOG_TOTAL, OFFSET, QUERY, REACH, TILE, VALUE, Sizes, Tables
+from pallas_kernels.attention.pallas.operands import (
+    FIELDS,
+    KEY,
+    LOG_TOTAL,
+    OFFSET,
+    QUERY,
+    REACH,
+    TILE,
+    VALUE,
+    Sizes,
+    Tables,
+)
 from pallas_kernels.attention.pallas.rotation import rotation
 from pallas_kernels.attention.pallas.sweep import Block, Part, Plan
 from pallas_kernels.common import mosaic
@@ -25,6 +36,7 @@ LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # Finite, so that a query which sees no key of a tile subtracts no infinity from another.
 PER_ROW = mosaic.TILE.reduce(1)
 
+type Softmax = tuple[Array, Array, Array]  # So far: the highest scores, the totals, and the weighted values.
 type Results = list[tuple[Part, Array]]
 
 
@@ -37,7 +49,7 @@ def forward(sizes: Sizes, tables: Tables, rotated: Array) -> tuple[Array, Array]
         reach = mosaic.per_row(tables.reach.at[block.row, block.tile], TILE)
 
         def one_head(head: Array, queries: Ref) -> None:
-            def visit(carry: tuple[Array, ...], tile: Array, keys: Ref, values: Ref) -> tuple[Array, ...]:
+            def visit(carry: Softmax, tile: Array, keys: Ref, values: Ref) -> Softmax:
                 old_highest, totals, weighted = carry
                 products = block.masked(mosaic.multiply(Sum([(queries, transposed(keys))]))[0], tile, lambda: reach)
                 highest = jnp.maximum(old_highest, products.max(axis=1) * scale)
@@ -47,7 +59,7 @@ def forward(sizes: Sizes, tables: Tables, rotated: Array) -> tuple[Array, Array]
                 faded = weighted * broadcast_per_row(fade, sizes.size)
                 return highest, totals, mosaic.multiply(Sum([(terms.astype(bf16), values)], faded))[0]
 
-            def finish(carry: tuple[Array, ...]) -> Results:
+            def finish(carry: Softmax) -> Results:
                 highest, totals, weighted = carry
                 total = totals.sum(axis=1)
                 log_totals[block.row, head, block.tile] = highest + jnp.log2(total)
@@ -86,7 +98,9 @@ def query_gradients(
                 centring = Sum([(d_outputs, transposed(values))], broadcast_per_row(offset, TILE))
                 if plan.split:
                     products = block.masked(mosaic.multiply(scoring)[0], tile, lambda: broadcast_per_row(reach, TILE))
-                    centred, shares = mosaic.multiply(centring, meanwhile=lambda: _terms(products, scale, broadcast_per_row(log_total, TILE)))
+                    centred, shares = mosaic.multiply(
+                        centring, meanwhile=lambda: _terms(products, scale, broadcast_per_row(log_total, TILE))
+                    )
                 else:
                     products, centred, _ = mosaic.multiply(scoring, centring)
                     products = block.masked(products, tile, lambda: broadcast_per_row(reach, TILE))
@@ -121,9 +135,13 @@ def key_gradients(
             def visit(totals: Any, tile: Array, queries: Ref, d_outputs: Ref, fields: Ref) -> Any:
                 scoring = Sum([(keys, transposed(queries))])
                 if plan.split & 1:
-                    products = block.masked(mosaic.multiply(scoring)[0], tile, lambda: mosaic.per_column(fields.at[REACH]))
+                    products = block.masked(
+                        mosaic.multiply(scoring)[0], tile, lambda: mosaic.per_column(fields.at[REACH])
+                    )
                     centring = Sum([(values, transposed(d_outputs))], mosaic.per_column(fields.at[OFFSET]))
-                    centred, shares = mosaic.multiply(centring, meanwhile=lambda: _terms(products, scale, mosaic.per_column(fields.at[LOG_TOTAL])))
+                    centred, shares = mosaic.multiply(
+                        centring, meanwhile=lambda: _terms(products, scale, mosaic.per_column(fields.at[LOG_TOTAL]))
+                    )
                 else:
                     centring = Sum([(values, transposed(d_outputs))], mosaic.per_column(fields.at[OFFSET]))
                     products, centred, _ = mosaic.multiply(scoring, centring)
@@ -132,7 +150,9 @@ def key_gradients(
                 return mosaic.multiply(
                     Sum([((shares * centred).astype(bf16), queries)], totals[0]),
                     Sum([(shares.astype(bf16), d_outputs)], totals[1]),
-                    meanwhile=(lambda: None) if plan.split & 2 else plgpu.commit_smem,  # The fields are read before a copy overwrites them.
+                    meanwhile=(lambda: None)
+                    if plan.split & 2
+                    else plgpu.commit_smem,  # The fields are read before a copy overwrites them.
                 )[:2]
 
             def finish(totals: Any) -> Results:

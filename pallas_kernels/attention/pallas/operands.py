@@ -12,8 +12,8 @@ from pallas_kernels.common.mosaic import Ref, f32
 
 TILE = mosaic.ROWS
 QUERY, KEY, VALUE = range(3)  # The projection's parts.
-# What the keys' gradients need of each query and head: the logsumexp of its scores, minus the product of its result with
-# that result's gradient, and its reach. They share an array, so that one copy brings them.
+# What the keys' gradients need of each query and head: the logsumexp of its scores, minus the product of its result
+# with that result's gradient, and its reach. They share an array, so that one copy brings them.
 FIELDS = 3
 LOG_TOTAL, OFFSET, REACH = range(FIELDS)
 

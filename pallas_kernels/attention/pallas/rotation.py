@@ -1,4 +1,4 @@
-"""Rotary positions in registers. A kernel turns the queries and keys where they lie, and another turns a gradient back."""
+"""Rotary positions. A kernel turns the queries and keys where they lie, and the backward ones turn gradients back."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,7 @@ REST_OF_TURN = math.tau - TURN
 def rotation(tables: Tables, row: Array, tile: Array, *, back: bool = False) -> Callable[[Array], Array]:
     """Turns a head's vectors by the positions of a tile's tokens."""
     pairs = tables.rates.shape[0]
-    angles = mosaic.per_row(tables.positions.at[row, tile], pairs) * mosaic.per_column(tables.rates)  # type: ignore[arg-type]
+    angles = mosaic.per_row(tables.positions.at[row, tile], pairs) * mosaic.per_column(tables.rates)
     turns = jnp.round(angles * (1 / math.tau))
     angles = angles - turns * TURN - turns * REST_OF_TURN  # The hardware's sine is accurate only within a turn.
     cos, sin = jnp.cos(angles), jnp.sin(-angles if back else angles)

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.pallas.operands import FIELDS, TILE, Sizes, Tables, divide, largest_divisor
+from pallas_kernels.attention.pallas.operands import FIELDS, TILE, Sizes, divide, largest_divisor
 from pallas_kernels.common import mosaic
 from pallas_kernels.common.mosaic import Ref, bf16, f32
 
@@ -126,7 +126,7 @@ class Block:
     def sweep[T](
         self, head: Array, visit: Callable[..., T], start: T, finish: Callable[[T], Sequence[tuple[Part, Array]]]
     ) -> None:
-        """Folds `visit(carry, tile, *what passes)` over the tiles that this worker meets, and stores `finish`'s tiles."""
+        """Folds `visit(carry, tile, *what passes)` over the tiles that this worker meets. Stores `finish(carry)`."""
         smem, index = self._smem, head - self._first_head
         begin = index * self._steps_per_head
 
@@ -152,7 +152,9 @@ class Block:
             ahead = mosaic.index(0, (TILE, 8)) - mosaic.index(1, (TILE, 8)) + (self.tile - tile) * TILE
             age = jnp.concatenate([i - ahead if self._of_keys else ahead - i for i in range(0, TILE, 8)], axis=1)
             # Without its sign, the age of a later key is beyond any reach.
-            return jnp.where(age.astype(jnp.uint32) <= lax.bitcast_convert_type(reach(), jnp.uint32), products, -jnp.inf)
+            return jnp.where(
+                age.astype(jnp.uint32) <= lax.bitcast_convert_type(reach(), jnp.uint32), products, -jnp.inf
+            )
 
         is_cut = tile > self._whole if self._of_keys else tile < self._whole
         result: Array = lax.cond(is_cut | (tile == self.tile), mask, lambda: products)
