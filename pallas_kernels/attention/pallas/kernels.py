@@ -29,8 +29,14 @@ from pallas_kernels.common import mosaic
 from pallas_kernels.common.mosaic import Ref, Sum, bf16, broadcast_per_row, f32, transposed
 
 # By the head size: as many workers as their registers allow.
-FORWARD_PLANS = {64: Plan(workers=4, stages=4, heads=2), 128: Plan(workers=3, stages=3, heads=2)}
-BACKWARD_PLANS = {64: Plan(workers=3, stages=4, heads=2), 128: Plan(workers=2, stages=2, heads=2)}
+FORWARD_PLANS = {
+    64: Plan(workers=4, stages=4, heads=2, section=96),
+    128: Plan(workers=3, stages=3, heads=2, section=48),
+}
+BACKWARD_PLANS = {
+    64: Plan(workers=3, stages=4, heads=2, section=48),
+    128: Plan(workers=2, stages=2, heads=2, section=24),
+}
 
 LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # Finite, so that a query which sees no key of a tile subtracts no infinity from another.
@@ -96,15 +102,9 @@ def query_gradients(
             def visit(total: Array, tile: Array, keys: Ref, values: Ref) -> Any:
                 scoring = Sum([(queries, transposed(keys))])
                 centring = Sum([(d_outputs, transposed(values))], broadcast_per_row(offset, TILE))
-                if plan.split:
-                    products = block.masked(mosaic.multiply(scoring)[0], tile, lambda: broadcast_per_row(reach, TILE))
-                    centred, shares = mosaic.multiply(
-                        centring, meanwhile=lambda: _terms(products, scale, broadcast_per_row(log_total, TILE))
-                    )
-                else:
-                    products, centred, _ = mosaic.multiply(scoring, centring)
-                    products = block.masked(products, tile, lambda: broadcast_per_row(reach, TILE))
-                    shares = _terms(products, scale, broadcast_per_row(log_total, TILE))
+                products, centred, _ = mosaic.multiply(scoring, centring)
+                products = block.masked(products, tile, lambda: broadcast_per_row(reach, TILE))
+                shares = _terms(products, scale, broadcast_per_row(log_total, TILE))
                 return mosaic.multiply(Sum([((shares * centred).astype(bf16), keys)], total))[0]
 
             def finish(total: Array) -> Results:
@@ -134,25 +134,14 @@ def key_gradients(
         def one_head(head: Array, keys: Ref, values: Ref) -> None:
             def visit(totals: Any, tile: Array, queries: Ref, d_outputs: Ref, fields: Ref) -> Any:
                 scoring = Sum([(keys, transposed(queries))])
-                if plan.split & 1:
-                    products = block.masked(
-                        mosaic.multiply(scoring)[0], tile, lambda: mosaic.per_column(fields.at[REACH])
-                    )
-                    centring = Sum([(values, transposed(d_outputs))], mosaic.per_column(fields.at[OFFSET]))
-                    centred, shares = mosaic.multiply(
-                        centring, meanwhile=lambda: _terms(products, scale, mosaic.per_column(fields.at[LOG_TOTAL]))
-                    )
-                else:
-                    centring = Sum([(values, transposed(d_outputs))], mosaic.per_column(fields.at[OFFSET]))
-                    products, centred, _ = mosaic.multiply(scoring, centring)
-                    products = block.masked(products, tile, lambda: mosaic.per_column(fields.at[REACH]))
-                    shares = _terms(products, scale, mosaic.per_column(fields.at[LOG_TOTAL]))
+                centring = Sum([(values, transposed(d_outputs))], mosaic.per_column(fields.at[OFFSET]))
+                products, centred, _ = mosaic.multiply(scoring, centring)
+                products = block.masked(products, tile, lambda: mosaic.per_column(fields.at[REACH]))
+                shares = _terms(products, scale, mosaic.per_column(fields.at[LOG_TOTAL]))
                 return mosaic.multiply(
                     Sum([((shares * centred).astype(bf16), queries)], totals[0]),
                     Sum([(shares.astype(bf16), d_outputs)], totals[1]),
-                    meanwhile=(lambda: None)
-                    if plan.split & 2
-                    else plgpu.commit_smem,  # The fields are read before a copy overwrites them.
+                    meanwhile=plgpu.commit_smem,  # The fields are read before a copy overwrites them.
                 )[:2]
 
             def finish(totals: Any) -> Results:

@@ -29,8 +29,7 @@ class Plan(NamedTuple):
     workers: int
     stages: int
     heads: int  # The most that a block takes.
-    split: int = 0
-    section: int = 8
+    section: int  # The most heads, of all rows, whose blocks start together.
 
     def kernel(self, body: Callable[..., None], write: Any, sizes: Sizes, *, kept: int, of_keys: bool = False) -> Any:
         """A kernel whose body gets its operands, its results, and as keywords the shared memory of a `Block`."""
@@ -166,7 +165,7 @@ class Block:
         The longest loops start first, within a section of heads that is small enough to share the L2 cache.
         """
         groups = self._sizes.heads // self._heads
-        per_section = largest_divisor(self._sizes.rows * groups, 12 * self._plan.section // self._heads)
+        per_section = largest_divisor(self._sizes.rows * groups, self._plan.section // self._heads)
         rest, member = divide(lax.axis_index("block"), per_section)
         section, band = divide(rest, pl.cdiv(self._sizes.tiles, self._plan.workers))
         row, group = divide(section * per_section + member, groups)
