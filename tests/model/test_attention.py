@@ -76,7 +76,10 @@ def assert_equals_xla(backend, x, starts, window, tolerance):
         return jax.tree.leaves((y, pull(x)))
 
     layers = (make_layer(x.shape[-1], x.shape[-1] // 2, window, name) for name in (backend, "xla"))
-    for found, wanted in zip(*(jax.jit(values_and_gradients)(layer, x) for layer in layers), strict=True):
+    # Tuning the matmuls would take most of the time.
+    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    run = jax.jit(values_and_gradients, compiler_options=untuned)
+    for found, wanted in zip(*(run(layer, x) for layer in layers), strict=True):
         found, wanted = np.asarray(found, np.float32), np.asarray(wanted, np.float32)
         assert np.linalg.norm(found - wanted) < tolerance * np.linalg.norm(wanted)
 
