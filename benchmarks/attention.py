@@ -1,7 +1,7 @@
 """Times causal attention, forward and backward in bfloat16: the model's, and the flash kernels of JAX and PyTorch.
 
-The model has two: `ours` is cuDNN with a mask, and `ours pallas` is the attention op, whose time includes the rotary
-positions. Only these keep documents apart. The others do less work, so a rival that is timed on them is flattered.
+The model has two: `ours` is the attention op, whose time includes the rotary positions, and `ours cudnn` is cuDNN with
+a mask. Only these keep documents apart. The others do less work, so a rival that is timed on them is flattered.
 """
 
 import argparse
@@ -23,7 +23,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.timing import milliseconds
 from hydra_jax.model.attend import attend_cudnn
 from pallas_kernels.attention import attention
-from pallas_kernels.backends import UnsupportedError
 
 TORCH_KERNELS = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 
@@ -47,7 +46,7 @@ def time_op(shape):
     # The op turns its projection in place. As in a model, it gets one to use up: the one that it turned last time.
     @functools.partial(jax.jit, donate_argnums=0)
     def both(projection, starts, cotangent):
-        op = functools.partial(attention, starts=starts, heads=heads, window=length, backend="pallas")
+        op = functools.partial(attention, starts=starts, heads=heads, window=length)
         output, backward = jax.vjp(op, projection)
         turned = next((kept for kept in jax.tree.leaves(backward) if kept.shape == projection.shape), projection)
         return turned, output, backward(cotangent)
@@ -82,14 +81,14 @@ def main():
         sys.exit("this benchmark needs an NVIDIA GPU, and torch finds none")
     reach = jnp.broadcast_to(jnp.arange(shape[1]), shape[:2])
     unmasked = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
-    timers = {"ours": lambda: time_jax(attend_cudnn, shape, reach), "jax cudnn": lambda: time_jax(unmasked, shape)}
-    timers["ours pallas"] = functools.partial(time_op, shape)
+    timers = {"ours": lambda: time_op(shape), "ours cudnn": lambda: time_jax(attend_cudnn, shape, reach)}
+    timers["jax cudnn"] = lambda: time_jax(unmasked, shape)
     timers |= {f"torch {kernel.name.lower()}": functools.partial(time_torch, kernel, shape) for kernel in TORCH_KERNELS}
     for name, timer in timers.items():
         try:
             print(json.dumps({"kernel": name, "ms": round(timer(), 4)}), flush=True)
-        except (RuntimeError, UnsupportedError) as error:
-            if name == "ours" or (name == "ours pallas" and isinstance(error, RuntimeError)):
+        except RuntimeError as error:
+            if name.startswith("ours"):
                 raise
             print(json.dumps({"kernel": name, "skipped": str(error)}), flush=True)
 

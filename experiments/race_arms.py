@@ -80,6 +80,4 @@ def variants(size: Size) -> dict[str, Config]:
 
 
 def _transformer(config: Config) -> Config:
-    """cuDNN needs bfloat16, which only the GPU's size has."""
-    backend = "cudnn" if config.dtype == "bfloat16" else "auto"
-    return ablation_arms.with_attention(replace(config, backend=backend), "A")
+    return ablation_arms.with_attention(config, "A")

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+
 from experiments.race_arms import MAMBA, TRANSFORMER
 from experiments.results import Results
 from hydra_jax import Config, HydraError
@@ -19,7 +21,7 @@ def measure(arms: dict[str, Config], official: Path | None, results: Results) ->
         sizes = {name: getattr(config.model, name) for name in ("vocab_size", "width", "layers", "mlp_width")}
         theirs, ours = _run("train_step.py", "--no-htm", official=official, batch=config.batch, **sizes)
         results.add({"phase": "handicap", "arm": MAMBA, "official_ms": theirs["step_ms"], "ours_ms": ours["step_ms"]})
-    if arms[TRANSFORMER].backend == "cudnn" and not results.find(phase="handicap", arm=TRANSFORMER):
+    if jax.default_backend() == "gpu" and not results.find(phase="handicap", arm=TRANSFORMER):
         config = arms[TRANSFORMER]
         model = config.model
         shape = {"rows": config.batch, "length": config.length, "heads": model.width // model.head_size}

@@ -23,10 +23,8 @@ def choose_backend(backend: ModelBackend, head_size: int, dtype: DTypeLike) -> C
     if backend not in (names := get_args(config.Backend)):
         raise ValueError(f"unknown backend {backend!r}: choose from {', '.join(names)}")
     if backend != "cudnn":
-        # Attention has no Triton kernel, so beside the other ops' it chooses for itself.
-        choice = attention.choose_backend(
-            size=head_size, dtype=dtype, backend="auto" if backend == "triton" else backend
-        )
+        # Naming the scan's kernels never refused a model for its attention, so stored runs may rely on that.
+        choice = attention.choose_backend(size=head_size, dtype=dtype, backend="xla" if backend == "xla" else "auto")
         if choice.name == "xla" != backend and not _cudnn_obstacle(head_size, dtype):
             return Choice("xla", f"{choice.reason}; cudnn does not repeat bit for bit, so it runs only when named")
         return choice

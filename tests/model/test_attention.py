@@ -143,8 +143,7 @@ def test_hopper_gets_the_kernel_unless_xla_is_named():
     with attend.backends.assuming("H200", (9, 0)):
         assert [chosen(name) for name in ("auto", "pallas", "triton", "xla")] == ["pallas", "pallas", "pallas", "xla"]
         assert chosen("auto", "float32") == "xla"
-        with pytest.raises(UnsupportedError, match="pallas backend of attention needs bfloat16"):
-            chosen("pallas", "float32")
+        assert chosen("pallas", "float32") == "xla"
 
 
 def test_the_layer_gives_the_op_its_three_projections_in_order(monkeypatch):

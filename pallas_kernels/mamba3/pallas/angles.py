@@ -36,7 +36,7 @@ def running_angles(tables: Tables, bounds: Bounds) -> Angles:
     def mamba3_angles(speed: Ref, scalars: Ref, bounds: Ref, radians: Ref, last: Ref, **smem: Ref) -> None:
         row, chunk = lax.axis_index("row"), lax.axis_index("chunk")
         speeds = mosaic.load_direct(speed.at[row, chunk])
-        before = tiles.mask_matrix(tiles.load_mask(bounds.at[row, chunk], tiles.EARLIER), f16)
+        smem["earlier_s"][...] = tiles.mask_matrix(tiles.load_mask(bounds.at[row, chunk], tiles.EARLIER), f16)
 
         def load_dt(head: Array | int) -> Array:
             return mosaic.load_direct(scalars.at[row, chunk, head, DT], mosaic.TILE.reduce(1))
@@ -47,7 +47,7 @@ def running_angles(tables: Tables, bounds: Bounds) -> Angles:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.commit_smem()
             dt = load_dt(jnp.minimum(head + 1, heads - 1))
-            partial, _ = mosaic.multiply(Sum([(before, smem["steps_s"])]))
+            partial, _ = mosaic.multiply(Sum([(smem["earlier_s"], smem["steps_s"])]))
             turns = wrap(jnp.add(*tiles.halves(partial)) + steps)
             smem["turns_s"][:, :ANGLES] = turns
             smem["radians_s"][...] = (turns * math.tau).astype(f16)
@@ -64,6 +64,7 @@ def running_angles(tables: Tables, bounds: Bounds) -> Angles:
             mamba3_angles,
             write=[((rows, chunks, heads, CHUNK, ANGLES), f16), ((rows, chunks, heads, ANGLES), f32)],
             scratch_types={
+                "earlier_s": mosaic.operand_buffer(CHUNK, CHUNK, dtype=f16),
                 "steps_s": mosaic.operand_buffer(CHUNK, 2 * ANGLES, dtype=f16),
                 "turns_s": plgpu.SMEM((CHUNK, ANGLES + 8), f32),  # Padded, to spread a column over the banks.
                 "radians_s": tiles.angle_buffer(),
