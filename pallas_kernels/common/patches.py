@@ -125,3 +125,17 @@ def store_warp_sums(ref: Any, tile: Array) -> None:
         vector.store(sums[0], table, [arith.index_castui(ir.IndexType.get(), part) for part in place], alignment=8)
 
     store(ref, tile)
+
+
+def overlay(untiled: Any, tiled: Any) -> Any:
+    """One buffer of 64 16-bit columns under two layouts, which at that width put every byte in the same place.
+
+    The copy engine fills the first from an array of any shape, and `wgmma` reads the second. Pallas does not promise
+    that a union's members start together, but they do.
+    """
+    return plgpu.RefUnion(untiled, tiled)
+
+
+def views(buffer: Any) -> list[Any]:
+    """In a kernel, the two sides of an `overlay`."""
+    return list(buffer)

@@ -48,6 +48,8 @@ def interpreted():
         mock.patch.object(patches, "reciprocal", jnp.reciprocal),
         mock.patch.object(patches, "per_warp", _per_warp),  # The interpreter has no warps.
         mock.patch.object(patches, "store_warp_sums", _store_warp_sums),
+        mock.patch.object(patches, "overlay", lambda _, tiled: tiled),  # Nor do its unions share their bytes.
+        mock.patch.object(patches, "views", lambda buffer: [buffer, buffer]),
         # The interpreter's callbacks are an effect, which `remat` would refuse to repeat.
         mock.patch.object(effects.remat_allowed_effects, "_effect_types", rematerialisable),
         jax.default_device(jax.devices("cpu")[0]),

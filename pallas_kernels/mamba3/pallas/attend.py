@@ -25,7 +25,6 @@ from .tiles import ANGLES, HEAD, STATE, Bounds
 RANKS = (1, 2, 4)  # A rank has whole warps to itself.
 MAX_ROWS = 65_535  # CUDA's limit on the second axis of a grid.
 ROW_ALIGNMENT = 8  # The copy engine needs each token's row to start at a multiple of 16 bytes.
-TOKEN_ALIGNMENT = 8  # It fills the buffer of a factor of `wgmma` eight tokens at a time.
 
 
 def obstacle(layout: ScanLayout, dtype: DTypeLike, shape: tuple[int, ...] | None) -> str | None:
@@ -62,12 +61,10 @@ def attend(
     documents = chunks.document_numbers(starts, size)
     mimo_x = None if weights.mimo_x is None else weights.mimo_x.astype(jnp.float32)
     tables = make_tables(kernel_terms(terms, layout), documents)
-    length = projection.shape[1]
-    padded = jnp.pad(projection, ((0, 0), (0, -length % TOKEN_ALIGNMENT), (0, 0)))
-    y, ssm = _kernels((padded, tables, make_bounds(documents), mimo_x, ssm), layout, keep_final)
-    if is_plain(layout):
-        return y[:, :length], ssm
-    return finish(y.reshape(*documents.shape[:2], layout.rank, size, -1), projection, terms, weights, layout), ssm
+    y, ssm = _kernels((projection, tables, make_bounds(documents), mimo_x, ssm), layout, keep_final)
+    if not is_plain(layout):
+        y = finish(y.reshape(*documents.shape[:2], layout.rank, size, -1), projection, terms, weights, layout)
+    return y, ssm
 
 
 type Results = tuple[Array, Array | None]

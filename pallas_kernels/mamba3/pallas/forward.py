@@ -5,7 +5,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from ...common import mosaic
+from ...common import mosaic, patches
 from ...common.mosaic import Ref, Sum, bf16, f32
 from ..gate import is_plain
 from ..operands import ScanLayout, ScanOutput, Ssm
@@ -40,6 +40,8 @@ def forward(
         projection, tables, bounds, angles, mimo_x = operands
         row, _, head, first, stop = unit
 
+        x_window, x_factor = patches.views(smem["x_s"])
+
         def shared(chunk: Array | int, side: int) -> Ref:
             return tiles.shared_vectors(tables.vectors, row, chunk, tiles.vector_set(side, head, layout))
 
@@ -53,13 +55,14 @@ def forward(
             )
 
         def fetch_large(chunk: Array | int) -> None:
-            x = tiles.window_copies(projection, row, chunk, heads + head, smem["x_s"], rank)
+            x = tiles.window_copies(projection, row, chunk, heads + head, x_window, rank)
             mosaic.fetch(smem["vectors_loaded"], *((shared(chunk, side), smem[name]) for side, name in VECTORS.items()))
             mosaic.fetch(smem["x_loaded"], *x)
 
         def step(chunk: Array, state: Array) -> Array:
-            names = "radians_s", "query_s", "key_s", "state_s", "x_s", "y_s"
-            radians_s, query_s, key_s, state_s, x_s, y_s = (mosaic.pinned(smem[name]) for name in names)
+            names = "radians_s", "query_s", "key_s", "state_s", "y_s"
+            radians_s, query_s, key_s, state_s, y_s = (mosaic.pinned(smem[name]) for name in names)
+            x_s = mosaic.pinned(x_factor)
             scalars = smem["scalars_s"].at[chunk % 2]
             state_s[...] = state.astype(bf16)
             plgpu.barrier_wait(smem["small_loaded"])
@@ -126,7 +129,7 @@ def forward(
         # 73 KiB for SISO, so that three warpgroups share a multiprocessor. Keys and queries replace B and C, and y replaces z.
         buffers={
             **dict.fromkeys(("query_s", "key_s", "state_s"), mosaic.operand_buffer(CHUNK, STATE)),
-            "x_s": mosaic.operand_buffer(CHUNK, HEAD),
+            "x_s": tiles.factor_buffer(),
             "y_s": tiles.window_buffer(),
             "radians_s": tiles.angle_buffer(),
             "turns_s": plgpu.SMEM((2, ANGLES), f32),

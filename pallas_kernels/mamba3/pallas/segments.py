@@ -104,12 +104,20 @@ def kernel(
         walk, head = lax.div(number, heads), lax.rem(number, heads)
         row, segment = lax.div(walk, len(places)), lax.rem(walk, len(places)) + places.start
         span = (0, total) if size == total else (segment * size, lax.min((segment + 1) * size, total))
-        own = {name: ref if ref is None else ref.at[worker] for name, ref in smem.items()}
+
+        def own_part(name: str) -> Any:
+            if isinstance(buffers[name], plgpu.RefUnion):
+                return [view.at[worker] for view in smem[name]]
+            return buffers[name] and smem[name].at[worker]
+
+        own = {name: own_part(name) for name in buffers}
         pl.when(number < units)(lambda: body(Unit(row, segment, head, *span), *refs, **own))
 
     def stacked(buffer: Any) -> Any:
         if isinstance(buffer, plgpu.Barrier):
             return dataclasses.replace(buffer, num_barriers=together)
+        if isinstance(buffer, plgpu.RefUnion):
+            return plgpu.RefUnion(*map(stacked, buffer.refs))
         return buffer and plgpu.SMEM((together, *buffer.shape), buffer.dtype, transforms=buffer.transforms)
 
     scratch = {name: stacked(buffer) for name, buffer in buffers.items()}

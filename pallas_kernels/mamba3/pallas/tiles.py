@@ -38,6 +38,11 @@ def window_buffer(*stages: int) -> Any:
     return plgpu.SMEM((*stages, CHUNK, HEAD), bf16, transforms=(plgpu.SwizzleTransform(128),))
 
 
+def factor_buffer(*stages: int) -> Any:
+    """A `window_buffer` that `wgmma` can read too, by the second of its `patches.views`."""
+    return patches.overlay(window_buffer(*stages), operand_buffer(*stages, CHUNK, HEAD))
+
+
 def window(array: Ref, row: Array, chunk: Array | int, block: Array | int, size: int = CHUNK) -> Ref:
     """A chunk of the `block`-th group of 64 columns. In the projection, z's heads come first and then x's."""
     start = jnp.multiply(chunk, size)  # Traced, since Pallas refuses a constant slice that overhangs.

@@ -55,3 +55,8 @@ def test_the_inline_steps_lower():
     kernel = mosaic.kernel(body, ((64, 64), jnp.float32), {"block": 1}, scratch_types=tables)
     text = jax.jit(kernel).trace().lower(lowering_platforms=("cuda",)).as_text()
     assert all(step in text for step in ("shl.b32", "rcp.approx", "shfl.sync"))
+
+
+def test_an_overlay_is_no_larger_than_a_view_so_both_start_together():
+    buffer = patches.overlay(plgpu.SMEM((2, 64, 64), jnp.bfloat16), mosaic.operand_buffer(2, 64, 64))
+    assert (buffer.shape, buffer.dtype) == ((2 * 64 * 64 * 2,), jnp.int8)

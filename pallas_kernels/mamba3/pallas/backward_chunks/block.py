@@ -7,9 +7,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from ....common import mosaic
+from ....common import mosaic, patches
 from ....common.mosaic import Ref, bf16, f32
-from ....common.patches import WARPS
 from ...gate import is_plain
 from ...operands import ScanLayout
 from ...tables import CHUNK, Tables
@@ -51,7 +50,7 @@ def buffers(tables: Tables, layout: ScanLayout) -> dict[str, Any]:
     rank, gates, sides = layout.rank, is_plain(layout), len(SIDES)
     return {
         **dict.fromkeys(("shared", "vectors", "states"), mosaic.operand_buffer(sides, CHUNK, STATE)),
-        "values": mosaic.operand_buffer(STAGES, sides, CHUNK, HEAD),
+        "values": tiles.factor_buffer(STAGES, sides),
         "d_scores": mosaic.operand_buffer(CHUNK, CHUNK),
         "d_x": tiles.window_buffer(),
         **dict.fromkeys(("z", "y"), tiles.window_buffer() if gates else None),
@@ -63,8 +62,8 @@ def buffers(tables: Tables, layout: ScanLayout) -> dict[str, Any]:
         "scalars": plgpu.SMEM((SMALL_STAGES, *tables.scalars.shape[3:]), f32),
         "bias": plgpu.SMEM((STAGES, *tables.biases.shape[1:]), bf16),
         "mimo_x": plgpu.SMEM((rank, HEAD), bf16) if rank > 1 else None,
-        "bias_sums": plgpu.SMEM((sides, WARPS, STATE), f32),
-        "pair_sums": plgpu.SMEM((WARPS, CHUNK), f32),
+        "bias_sums": plgpu.SMEM((sides, patches.WARPS, STATE), f32),
+        "pair_sums": plgpu.SMEM((patches.WARPS, CHUNK), f32),
         "shared_loaded": plgpu.Barrier(num_arrivals=sides),
         "loaded": plgpu.Barrier(num_arrivals=4 + rank + (rank > 1)),
         "gate_loaded": plgpu.Barrier(num_arrivals=2) if gates else None,
@@ -80,7 +79,8 @@ class Block:
     """A kernel's view of its chunk. A head's `index` counts from the first of its group."""
 
     def __init__(self, inputs: Inputs, outputs: Outputs, smem: dict[str, Ref], layout: ScanLayout) -> None:
-        self.inputs, self.outputs, self.smem, self.layout = inputs, outputs, smem, layout
+        self.inputs, self.outputs, self.layout = inputs, outputs, layout
+        self.smem = smem | dict(zip(("value_windows", "values"), patches.views(smem["values"]), strict=True))
         self.row, self.chunk = lax.axis_index("row"), lax.axis_index("chunk")
         self.heads = layout.heads // layout.groups
         self.first = lax.axis_index("group") * self.heads if layout.groups > 1 else 0

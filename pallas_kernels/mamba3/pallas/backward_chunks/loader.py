@@ -72,7 +72,7 @@ def _state(block: Block, index: Array | int, side: int) -> Ref:
 
 def _fetch(block: Block, index: Array) -> None:
     inputs, smem, layout, head = block.inputs, block.smem, block.layout, block.first + index
-    x, d_y = (block.staged("values", index).at[side] for side in SIDES)
+    x, d_y = (block.staged("value_windows", index).at[side] for side in SIDES)
     mosaic.fetch(
         smem["loaded"],
         (block.window(inputs.d_y, index), d_y),
