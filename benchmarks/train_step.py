@@ -39,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--official", type=Path, metavar="DIR", help="the unpacked source distribution of mamba-ssm")
     model_flags.add(parser)
     parser.add_argument("--backend", default="auto")
+    parser.add_argument("--matmul", default="bfloat16", choices=["bfloat16", "fp8"], help="the official step stays bfloat16")
     parser.add_argument("--optimizer", default="adamw", choices=["adamw", "muon", "normuon"])
     parser.add_argument("--batch", type=int, help="rows per step (default: one micro-batch)")
     parser.add_argument("--loss-chunk", type=int, help="tokens per chunk of the loss (default: the preset's)")
@@ -56,6 +57,7 @@ def make_config(arguments: argparse.Namespace) -> hydra_jax.Config:
     return dataclasses.replace(
         config,
         backend=arguments.backend,
+        matmul=arguments.matmul,
         autotune=arguments.autotune,
         batch=arguments.batch or config.batch // config.passes,
         loss_chunk=arguments.loss_chunk or config.loss_chunk,
@@ -102,6 +104,7 @@ def measure(config, arguments, official):
         "htm": not config.no_htm,
         "device": device.device_kind,
         "backends": {op: choice.name for op, choice in backends.items()},
+        "matmul": config.matmul,
         "optimizer": config.optimizer.name,
         "parameters": parameter_count(config),
         "tokens_per_step": config.tokens_per_step,

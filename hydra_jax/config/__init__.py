@@ -8,6 +8,7 @@ from hydra_jax.config.settings import Backend as Backend
 from hydra_jax.config.settings import Config as Config
 from hydra_jax.config.settings import ExportFormat as ExportFormat
 from hydra_jax.config.settings import KernelBackend as KernelBackend
+from hydra_jax.config.settings import Matmul as Matmul
 from hydra_jax.config.settings import Precision as Precision
 from hydra_jax.config.settings import Preset as Preset
 from hydra_jax.config.settings import Remat as Remat

@@ -21,6 +21,7 @@ KernelBackend = Literal["auto", "pallas", "triton", "xla"]
 Backend = Literal[KernelBackend, "cudnn"]
 """A name applies to the ops that have it, and the others choose for themselves. Only attention has `cudnn`."""
 ExportFormat = Literal["safetensors", "nf12", "mamba"]
+Matmul = Literal["bfloat16", "fp8"]
 Precision = Literal["bfloat16", "float32"]
 Preset = Literal["tiny", "base", "440m", "880m", "1.5b"]
 Remat = Literal["none", "mlp", "block"]
@@ -81,6 +82,8 @@ class Config(DataConfig):
     """What the backward pass computes again, to save memory: nothing, each MLP, or each whole block."""
     dtype: Precision = "bfloat16"
     """Precision of the computation. Weights and optimizer state are always float32."""
+    matmul: Matmul = "bfloat16"
+    """With fp8, training rounds the factors of its largest matmuls to 8 bits, which is faster on an H100 or H200."""
     no_htm: bool = False
     """Train the Mamba-3 backbone alone, without any memory."""
     backend: Backend = "auto"
@@ -134,6 +137,8 @@ class Config(DataConfig):
         check_positive(self, "", "log_every", "val_every", "val_batch", "val_bytes")
         check_positive(self, "", "checkpoint_every", "keep_checkpoints", "max_skips", "profile_steps")
         check(self, "", "seed", 0 <= self.seed < 2**31, f"between 0 and {2**31 - 1}")
+        if self.matmul == "fp8" and self.dtype != "bfloat16":
+            raise HydraError(f"--matmul fp8 needs --dtype bfloat16, not {self.dtype}. Give that too.")
 
     def _check_hosts(self) -> None:
         if self.coordinator is not None:

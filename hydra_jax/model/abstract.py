@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import jax
 from flax import nnx
 
-from hydra_jax.config import Backend, HtmConfig, MemoryConfig, ModelConfig, Precision, Remat
+from hydra_jax.config import Backend, HtmConfig, Matmul, MemoryConfig, ModelConfig, Precision, Remat
 from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.htm.branch import Codes
 from hydra_jax.model.language_model import LanguageModel, Weights
@@ -55,9 +55,10 @@ def new_model(architecture: Architecture, rngs: nnx.Rngs, **options: Any) -> Lan
 
 
 def abstract_model(
-    architecture: Architecture, dtype: Precision = "float32", backend: Backend = "auto", remat: Remat = "none"
+    architecture: Architecture, dtype: Precision = "float32", backend: Backend = "auto", remat: Remat = "none", matmul: Matmul = "bfloat16",
 ) -> AbstractModel:
-    model = nnx.eval_shape(lambda: new_model(architecture, nnx.Rngs(0), dtype=dtype, backend=backend, remat=remat))
+    options = {"dtype": dtype, "backend": backend, "remat": remat, "matmul": matmul}
+    model = nnx.eval_shape(lambda: new_model(architecture, nnx.Rngs(0), **options))
     return AbstractModel.of(model)
 
 

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from hydra_jax.config import MemoryConfig, ModelConfig, Remat, without_cudnn
+from hydra_jax.config import Matmul, MemoryConfig, ModelConfig, Remat, without_cudnn
 from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.htm.branch import memory_backend
 from hydra_jax.model import attend, decoding
@@ -20,6 +20,7 @@ from hydra_jax.model.pointer import SIZE
 from pallas_kernels import mamba3, pointer, segment_store
 from pallas_kernels.backends import Backend, Choice, UnsupportedError
 from pallas_kernels.mamba3 import ScanLayout
+from pallas_kernels.matmul import Normed
 
 
 def scan_layout(config: ModelConfig) -> ScanLayout:
@@ -65,7 +66,8 @@ def rowwise_backend(backend: ModelBackend) -> Backend:
 class Block(nnx.Module):
     """A mixer and, unless `mlp_width` is 0, a gated MLP, each added to the residual stream."""
 
-    def __init__(self, config: ModelConfig, kind: str, backend: ModelBackend, remat: Remat, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, kind: str, backend: ModelBackend, remat: Remat, rngs: nnx.Rngs, matmul: Matmul = "bfloat16") -> None:
+        self.matmul = matmul
         self.remat = remat
         self.backend = rowwise_backend(backend)
         gain = 1 / math.sqrt((2 if config.mlp_width else 1) * config.layers)
@@ -93,7 +95,10 @@ class Block(nnx.Module):
 
     def _mix_and_feed(self, x: Array, starts: Array | None, state: Any) -> tuple[Array, Any]:
         x, normed = self.mixer_norm.branch(x, self.backend)
-        mixed, state = self.mixer(normed, starts, state)
+        if isinstance(self.mixer, Mamba3):
+            mixed, state = self.mixer(normed, starts, state, self._fp8(self.mixer_norm))
+        else:
+            mixed, state = self.mixer(normed, starts, state)
         feed = jax.checkpoint(Block._feed) if self.remat == "mlp" else Block._feed
         return feed(self, x + mixed), state
 
@@ -101,4 +106,7 @@ class Block(nnx.Module):
         if not hasattr(self, "mlp"):
             return x
         x, normed = self.mlp_norm.branch(x, self.backend)
-        return x + self.mlp(normed)
+        return x + self.mlp(normed, self._fp8(self.mlp_norm))
+
+    def _fp8(self, norm: RMSNorm) -> Normed | None:
+        return Normed(norm.scale[...]) if self.matmul == "fp8" else None

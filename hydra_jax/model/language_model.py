@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from hydra_jax import htm
-from hydra_jax.config import HtmConfig, MemoryConfig, ModelConfig, Precision, Remat, without_cudnn
+from hydra_jax.config import HtmConfig, Matmul, MemoryConfig, ModelConfig, Precision, Remat, without_cudnn
 from hydra_jax.config.memory import HTM_ONLY
 from hydra_jax.data import TokenBatch
 from hydra_jax.htm import Mixture, TargetTerms, long_term
@@ -28,6 +28,7 @@ from hydra_jax.model.loss import LossFn
 from hydra_jax.model.pointer import Pointer, PointerCache, Pointing
 from hydra_jax.model.roles import Role, weight
 from pallas_kernels.mamba3 import ScanState
+from pallas_kernels.matmul.fp8 import head as fp8_head
 from pallas_kernels.temporal_memory import Regions
 
 HEAD_STD = 0.02  # At 0.001, learning stalls with a vocabulary of 65,536.
@@ -91,7 +92,8 @@ class LanguageModel(nnx.Module):
     """A language model with float32 weights, which computes in `dtype`.
 
     In every method, `starts` marks the first token of each packed document. Nothing earlier reaches that token.
-    Without a `branch`, every recall, region and mixture is None.
+    Without a `branch`, every recall, region and mixture is None. A `matmul` of fp8 is for training: it applies to the
+    blocks and to `loss`.
     """
 
     codes: Codes | None = None
@@ -109,6 +111,7 @@ class LanguageModel(nnx.Module):
         dtype: Precision = "float32",
         backend: ModelBackend = "auto",
         remat: Remat = "none",
+        matmul: Matmul = "bfloat16",
         memories: MemoryConfig = HTM_ONLY,
         rngs: nnx.Rngs,
     ) -> None:
@@ -117,12 +120,13 @@ class LanguageModel(nnx.Module):
         self.long_codes, self.taught = nnx.data(None), nnx.data(None)
         self.memories = memories
         self.dtype = dtype
+        self.matmul = matmul
         self.backend = without_cudnn(backend)
         self.htm = switch(branch, config.vocab_size, self.backend)
         shape = (config.vocab_size, config.width)
         std, role = (HEAD_STD, Role.HEAD) if config.tie_embeddings else (1.0, Role.EMBEDDING)
         self.embedding = weight(std * jax.random.normal(rngs.params(), shape, jnp.float32), role)
-        self.blocks = nnx.List([Block(config, kind, backend, remat, rngs) for kind in config.mixers])
+        self.blocks = nnx.List([Block(config, kind, backend, remat, rngs, matmul) for kind in config.mixers])
         self.final_norm = RMSNorm(config.width)
         if not config.tie_embeddings:
             self.head = weight(HEAD_STD * jax.random.normal(rngs.params(), shape, jnp.float32), Role.HEAD)
@@ -311,7 +315,8 @@ class LanguageModel(nnx.Module):
     ) -> Float[Array, ""]:
         """The sum of `shares * token_losses(...)`. Its gradient needs no second pass over the logits."""
         flat = _flatten(features, mixture, targets)
-        return loss.total_loss(self._loss_fn(), self._head(), *flat, shares.reshape(-1), chunk=chunk)
+        head = fp8_head.Head.of(self._head(), rowwise_backend(self.backend)) if self.matmul == "fp8" else self._head()
+        return loss.total_loss(self._loss_fn(), head, *flat, shares.reshape(-1), chunk=chunk)
 
     def _embed(
         self, history: Int[Array, "rows history+length"], positions: Int[Array, "rows length"], recalled: Any

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from hydra_jax.model.roles import Role, weight
 from pallas_kernels import rowwise
 from pallas_kernels.backends import Backend
-from pallas_kernels.matmul import gated_mlp, matmul
+from pallas_kernels.matmul import Normed, gated_mlp, matmul
 
 type Hidden = Float[Array, "rows length width"]
 type Starts = Bool[Array, "rows length"]
@@ -24,8 +24,8 @@ class Linear(nnx.Module):
         values = jax.random.uniform(rngs.params(), (inputs, outputs), jnp.float32, -bound, bound)
         self.kernel = weight(values, Role.MATRIX)
 
-    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
-        return matmul(x, self.kernel[...])
+    def __call__(self, x: Float[Array, "*tokens inputs"], fp8: Normed | None = None) -> Float[Array, "*tokens outputs"]:
+        return matmul(x, self.kernel[...], fp8=fp8)
 
 
 class RMSNorm(nnx.Module):
@@ -54,6 +54,6 @@ class GatedMLP(nnx.Module):
         self.down = Linear(hidden, width, gain=output_gain, rngs=rngs)
 
     @jax.named_scope("mlp")
-    def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
+    def __call__(self, x: Float[Array, "*tokens width"], fp8: Normed | None = None) -> Float[Array, "*tokens width"]:
         up, down = (matrix.kernel[...].astype(x.dtype) for matrix in (self.up, self.down))
-        return gated_mlp(x, up, down, backend=self.backend)
+        return gated_mlp(x, up, down, backend=self.backend, fp8=fp8)

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from hydra_jax.htm import TargetTerms
 from pallas_kernels.backends import Backend
 from pallas_kernels.matmul import head_exp_logits, matmul
+from pallas_kernels.matmul.fp8 import head as fp8_head
 
 type LossFn = Callable[[Any, Any, Any], Float[Array, " tokens"]]
 
@@ -36,14 +37,15 @@ def cross_entropy(
 
 
 def mixed_cross_entropy(
-    head: Float[Array, "vocab width"],
+    head: Float[Array, "vocab width"] | fp8_head.Head,
     inputs: tuple[Float[Array, "tokens width"], list[TargetTerms]],
     targets: Int[Array, " tokens"],
     backend: Backend = "auto",
 ) -> Float[Array, " tokens"]:
     """`cross_entropy` once the memories' votes, if there are any, are mixed in."""
     features, memories = inputs
-    losses = cross_entropy(head, features, targets, backend)
+    own = fp8_head.cross_entropy if isinstance(head, fp8_head.Head) else cross_entropy
+    losses: Array = own(head, features, targets, backend)
     for memory in memories:
         losses = memory.losses(losses)
     return losses
@@ -92,7 +94,7 @@ def _total(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, weights: Arra
 def _total_forward(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, weights: Array) -> tuple[Array, Any]:
     def one_chunk(sums: Any, part: Any) -> tuple[Any, Any]:
         total, (d_shared, d_inputs) = jax.value_and_grad(_chunk_total, argnums=(1, 2))(loss_fn, shared, *part)
-        return jax.tree.map(jnp.add, sums, d_shared), (total, d_inputs)
+        return jax.tree.map(lambda a, d: a + d.astype(a.dtype), sums, d_shared), (total, d_inputs)
 
     # Otherwise XLA would make these together with the later zeros of this shape, and hold those meanwhile.
     zero = jax.lax.optimization_barrier(jnp.float32(0))
@@ -102,7 +104,7 @@ def _total_forward(loss_fn: LossFn, shared: Any, inputs: Any, labels: Any, weigh
 
 
 def _total_backward(loss_fn: LossFn, gradients: Any, cotangent: Array) -> tuple[Any, ...]:
-    return *jax.tree.map(lambda d: (cotangent * d).astype(d.dtype), gradients), None, None
+    return *jax.tree.map(lambda d: (cotangent * d.astype(jnp.float32)).astype(d.dtype), gradients), None, None
 
 
 _total.defvjp(_total_forward, _total_backward)

@@ -12,6 +12,7 @@ from hydra_jax.model.layers import Hidden, Linear, Starts
 from pallas_kernels.backends import Backend
 from pallas_kernels.mamba3 import ScanLayout, ScanState, ScanWeights, mamba3_scan
 from pallas_kernels.mamba3_step import mamba3_step
+from pallas_kernels.matmul import Normed
 
 DT_RANGE = (1e-3, 1e-1)
 
@@ -45,13 +46,13 @@ class Mamba3(nnx.Module):
 
     @jax.named_scope("mixer")
     def __call__(
-        self, x: Hidden, starts: Starts | None = None, state: ScanState | None = None
+        self, x: Hidden, starts: Starts | None = None, state: ScanState | None = None, fp8: Normed | None = None
     ) -> tuple[Hidden, ScanState | None]:
         """Mixes along the length, starting afresh wherever `starts` is true.
 
         Given a state, it carries on from there and returns the next one. Given None, it computes none.
         """
-        operands = (self.in_proj(x), self._weights(), self.layout)
+        operands = (self.in_proj(x, fp8), self._weights(), self.layout)
         if state is None:
             y = mamba3_scan(*operands, starts=starts, backend=self.backend)
         else:

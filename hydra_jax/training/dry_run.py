@@ -91,7 +91,7 @@ def _sharding(config: Config, placement: Placement) -> dict[str, str]:
 
 def _memory(config: Config, placement: Placement, rows: int, passes: int) -> dict[str, int]:
     """Bytes at the peak, which is at the end of a forward pass."""
-    graph, whole, _ = model = abstract_model(config, config.dtype, config.backend, config.remat)
+    graph, whole, _ = model = abstract_model(config, config.dtype, config.backend, config.remat, config.matmul)
     state = state_shapes(config, placement, model)
     item = jax.numpy.dtype(config.dtype).itemsize
 

@@ -90,7 +90,7 @@ def trace_step(config: Config, placement: Placement = ONE_DEVICE) -> jax.stages.
     argument, it lets one cached program serve every budget. The metrics are weighted means, and `grad_norm` before
     clipping. If the loss or that norm is not finite, the weights and the optimizer come back unchanged.
     """
-    model = abstract_model(config, config.dtype, config.backend, config.remat)
+    model = abstract_model(config, config.dtype, config.backend, config.remat, config.matmul)
     shapes, passes = state_shapes(config, placement, model), config.passes_on(placement.devices)
     specs = placement.specs(shapes, model.large)
 

@@ -10,11 +10,12 @@ from jaxtyping import Array, Float
 from pallas_kernels.backends import Backend
 from pallas_kernels.common import mosaic, patches
 from pallas_kernels.common.mosaic import Ref, bf16
+from pallas_kernels.matmul.fp8 import mlp as fp8_mlp
+from pallas_kernels.matmul.fp8.scaled import Normed
+from pallas_kernels.matmul.gating import HALF, values_beside_gates
 from pallas_kernels.matmul.pipeline import COLUMNS, PIECE, Block, Shape, piece
 from pallas_kernels.matmul.plain import matmul
 from pallas_kernels.rowwise import swiglu
-
-HALF = COLUMNS // 2
 
 
 def gated_mlp(
@@ -23,11 +24,14 @@ def gated_mlp(
     down: Float[Array, "hidden width"],
     *,
     backend: Backend = "auto",
+    fp8: Normed | None = None,
 ) -> Float[Array, "*tokens width"]:
-    """`swiglu(x @ up) @ down`. The kernels run when it is differentiated."""
+    """`swiglu(x @ up) @ down`. The kernels run when it is differentiated. `fp8` is as in `matmul`, but covers the gradients."""
     if down.ndim != 2 or x.shape[-1:] != down.shape[1:] or up.shape != (down.shape[1], 2 * len(down)):
         shapes = f"{x.shape}, {up.shape} and {down.shape}"
         raise ValueError(f"x, up and down must be [..., width], [width, 2 * hidden] and [hidden, width], not {shapes}")
+    if fp8 is not None:
+        return fp8_mlp.gated_mlp(x.reshape(-1, x.shape[-1]), up, down, fp8.checked(x), backend).reshape(x.shape)
     if Shape(math.prod(x.shape[:-1]), *down.shape).uses_kernel("the gated MLP", backend, x, up, down):
         return _pallas(x.reshape(-1, x.shape[-1]), up, down).reshape(x.shape)
     return _plain(x, up, down, backend)
@@ -75,8 +79,7 @@ def _up_and_gate(x: Float[Array, "tokens width"], up: Float[Array, "width 2*hidd
         block.multiply(x, up, finish)
 
     write = [((tokens, columns), bf16) for columns in (2 * hidden, hidden)]
-    paired = up.reshape(width, 2, -1, HALF).transpose(2, 1, 3, 0).reshape(-1, width)  # Values beside their gates.
-    projected, gated = shape.kernel(up_swiglu, write)(x, paired)
+    projected, gated = shape.kernel(up_swiglu, write)(x, values_beside_gates(up))
     return projected, gated
 
 

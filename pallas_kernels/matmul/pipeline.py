@@ -16,11 +16,16 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import backends
 from pallas_kernels.common import mosaic
-from pallas_kernels.common.mosaic import Ref
+from pallas_kernels.common.mosaic import Ref, bf16
 
-PIECE = 64  # A warpgroup's rows, a stage's depth, and the columns that are stored at once.
+PIECE = 64  # A warpgroup's rows, and the columns that are stored at once.
+STAGE_BYTES = 128  # Of each row of a factor.
 WORKERS, ROWS, COLUMNS, STAGES = 2, 128, 256, 4
 MOST_TILES = 32  # In a run.
+# The layout of `wgmma`'s result with each value on its own, so that a thread's neighbours can go to different rows.
+SINGLES = plgpu.Layout.TILED(
+    plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1
+)
 
 type Finish = Callable[[Any, Array, Array, Callable[[int], list[Array]]], Any]
 
@@ -31,14 +36,16 @@ class Shape(NamedTuple):
     rows: int
     columns: int
     depth: int
+    most_tiles: int | None = None
+    """In a run, if not `MOST_TILES`."""
 
     def obstacle(self, *dtypes: DTypeLike) -> str | None:
         """What stops the kernel from taking such factors on the default device, or None."""
         obstacle, units = backends.hopper_obstacle(), (ROWS, COLUMNS, PIECE)
         if others := [jnp.dtype(dtype) for dtype in dtypes if jnp.dtype(dtype) != jnp.bfloat16]:
             obstacle = obstacle or f"needs bfloat16, not {others[0]}"
-        if any(not size or size % unit for size, unit in zip(self, units, strict=True)):
-            obstacle = obstacle or f"needs tokens, outputs and a width in multiples of {units}, not {tuple(self)}"
+        if any(not size or size % unit for size, unit in zip(self[:3], units, strict=True)):
+            obstacle = obstacle or f"needs tokens, outputs and a width in multiples of {units}, not {self[:3]}"
         return obstacle
 
     def uses_kernel(self, op: str, backend: backends.Backend, *operands: Array) -> bool:
@@ -47,21 +54,23 @@ class Shape(NamedTuple):
 
     @property
     def tiles_per_run(self) -> int:
-        return max(size for size in range(1, MOST_TILES + 1) if self.columns // COLUMNS % size == 0)
+        most = self.most_tiles or MOST_TILES
+        return max(size for size in range(1, most + 1) if self.columns // COLUMNS % size == 0)
 
     @property
     def runs(self) -> int:
         return self.columns // COLUMNS // self.tiles_per_run
 
-    def kernel(self, body: Callable[..., None], write: Any) -> Any:
+    def kernel(self, body: Callable[..., None], write: Any, factors: DTypeLike = bf16, stored: DTypeLike = bf16) -> Any:
         """A kernel whose body gets its operands, its results, and as keywords the shared memory of a `Block`."""
+        depth, size = STAGE_BYTES // jnp.dtype(factors).itemsize, jnp.dtype(stored).itemsize
         return mosaic.kernel(
             body,
             write,
             scratch_types={
-                "left_s": mosaic.operand_buffer(STAGES, ROWS, PIECE),
-                "right_s": mosaic.operand_buffer(STAGES, COLUMNS, PIECE),
-                "out_s": mosaic.operand_buffer(WORKERS, 2, PIECE, PIECE),
+                "left_s": mosaic.operand_buffer(STAGES, ROWS, depth, dtype=factors),
+                "right_s": mosaic.operand_buffer(STAGES, COLUMNS, depth, dtype=factors),
+                "out_s": mosaic.operand_buffer(WORKERS, 2, 2 // size, PIECE, PIECE, dtype=stored, swizzle=PIECE * size),
                 "loaded": plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
                 "released": plgpu.Barrier(num_arrivals=WORKERS, num_barriers=STAGES),
             },
@@ -74,14 +83,15 @@ class Shape(NamedTuple):
 class Block:
     """A kernel's view of the pipeline.
 
-    `beside` is none or two arrays, each with a first column, that line up with the product. Their pieces follow each
-    tile's factors through the ring.
+    `beside` is none or two arrays, each with a first column, that line up with the product. They have the factors'
+    dtype, and follow each tile's factors through the ring, in parts as wide as a stage is deep.
     """
 
     def __init__(self, shape: Shape, smem: dict[str, Ref], beside: Sequence[tuple[Ref, int]] = ()) -> None:
         self._smem, self._beside, self._worker, self._stores = smem, beside, lax.axis_index("worker"), 0
-        self._tiles, self._depth = shape.tiles_per_run, shape.depth // PIECE
-        self._steps = self._depth + (COLUMNS // PIECE if beside else 0)
+        self._stage = smem["left_s"].shape[-1]
+        self._tiles, self._depth = shape.tiles_per_run, shape.depth // self._stage
+        self._steps = self._depth + (COLUMNS // self._stage if beside else 0)
         # Blocks that run together share their columns, so the right factor comes from memory only once.
         self.run, self.band = (op(lax.axis_index("block"), shape.rows // ROWS) for op in (lax.div, lax.rem))
         self.rows = pl.ds(self.band * ROWS + self._worker * PIECE, PIECE)
@@ -117,12 +127,30 @@ class Block:
 
     def store(self, target: Ref, column: Array, values: Array) -> None:
         """Sends a piece to this warpgroup's rows of `target`. A tile must store an even number of them."""
-        buffer = self._smem["out_s"].at[self._worker, self._stores % 2]
+        self._send((values, target.at[self.rows, pl.ds(column, PIECE)], False))
+
+    def store_pair(self, target: Ref, columns: Sequence[Array], pieces: Sequence[Array]) -> None:
+        """`store`, for two pieces in FP8."""
+        self._send(*((x, target.at[self.rows, pl.ds(at, PIECE)], False) for at, x in zip(columns, pieces, strict=True)))
+
+    def store_both_ways(self, target: Ref, transpose: Ref, column: Array, values: Array) -> None:
+        """`store` in FP8, to an array and to its transpose."""
+        columns, values = pl.ds(column, PIECE), values.astype(target.dtype)
+        self._send((values, target.at[self.rows, columns], False), (values, transpose.at[columns, self.rows], True))
+
+    def _send(self, *pieces: tuple[Array, Ref, bool]) -> None:
+        """Each is its values, where they go, and whether they go there transposed."""
+        buffers = self._smem["out_s"].at[self._worker, self._stores % 2]
         self._stores += 1
         plgpu.wait_smem_to_gmem(1, wait_read_only=True)
-        buffer[...] = values.astype(buffer.dtype)
+        for index, (values, _, turned) in enumerate(pieces):
+            if turned:
+                write_transposed(buffers.at[index], values)
+            else:
+                buffers.at[index][...] = values.astype(buffers.dtype)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(buffer, target.at[self.rows, pl.ds(column, PIECE)])
+        for index, (_, target, _) in enumerate(pieces):
+            plgpu.copy_smem_to_gmem(buffers.at[index], target, commit_group=index == len(pieces) - 1)
 
     def _tile(self, done: Array) -> Array:
         return self.run * self._tiles + done
@@ -135,6 +163,7 @@ class Block:
 
     def _fetch(self, left: Ref, right: Ref, done: Array) -> None:
         smem, rows, first = self._smem, pl.ds(self.band * ROWS, ROWS), self._tile(done) * COLUMNS
+        stage = self._stage
 
         def vacant(step: Array) -> Array:
             slot = self._slot(done, step)
@@ -142,11 +171,11 @@ class Block:
             return slot
 
         def beside(index: Array) -> list[Ref]:
-            return [array.at[rows, pl.ds(start + first + index * PIECE, PIECE)] for array, start in self._beside]
+            return [array.at[rows, pl.ds(start + first + index * stage, stage)] for array, start in self._beside]
 
         @pl.loop(0, self._depth)
         def _(step: Array) -> None:
-            slot, inner = vacant(step), pl.ds(step * PIECE, PIECE)
+            slot, inner = vacant(step), pl.ds(step * stage, stage)
             mosaic.fetch(
                 smem["loaded"].at[slot],
                 (left.at[rows, inner], smem["left_s"].at[slot]),
@@ -154,7 +183,7 @@ class Block:
             )
             # All blocks finish their tiles at once, so what they then read is called into L2 while memory is idle.
             for source in beside(lax.div(step, 2)):
-                pl.when((lax.rem(step, 2) == 0) & (step < 2 * COLUMNS // PIECE))(
+                pl.when((lax.rem(step, 2) == 0) & (step < 2 * COLUMNS // stage))(
                     functools.partial(plgpu.async_prefetch, source)
                 )
 
@@ -164,7 +193,7 @@ class Block:
             mosaic.fetch(smem["loaded"].at[slot], *zip(beside(index), halves, strict=True))
 
         if self._beside:
-            pl.loop(0, COLUMNS // PIECE)(fetch_beside)
+            pl.loop(0, COLUMNS // stage)(fetch_beside)
 
     def _product(self, done: Array) -> Array:
         smem = self._smem
@@ -186,14 +215,23 @@ class Block:
         return product
 
     def _take(self, done: Array, index: int) -> list[Array]:
-        slot = self._slot(done, self._depth + index)
-        plgpu.barrier_wait(self._smem["loaded"].at[slot])
+        part, column = divmod(index * PIECE, self._stage)
+        slot = self._slot(done, self._depth + part)
+        if column == 0:
+            plgpu.barrier_wait(self._smem["loaded"].at[slot])
         stage = self._smem["right_s"].at[slot]
+        # Only whole rows of a stage can be named. The loads of the other columns are dead code.
         parts = [mosaic.load(stage.at[pl.ds(start + self._worker * PIECE, PIECE)]) for start in (0, ROWS)]
-        plgpu.commit_smem()
-        self._release(done, self._depth + index)
-        return parts
+        if column + PIECE == self._stage:
+            plgpu.commit_smem()
+            self._release(done, self._depth + part)
+        return [piece(each, column // PIECE) for each in parts]
 
 
 def piece(values: Array, index: int) -> Array:
     return values[:, index * PIECE : (index + 1) * PIECE]
+
+
+def write_transposed(buffer: Ref, values: Array) -> None:
+    """Hopper transposes only 16-bit values on their way to shared memory, so these go a byte at a time."""
+    mosaic.transposed(buffer)[...] = plgpu.layout_cast(values, SINGLES)

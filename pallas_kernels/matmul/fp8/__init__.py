@@ -1,0 +1,1 @@
+"""Training matmuls with 8-bit factors."""
