@@ -39,7 +39,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--official", type=Path, metavar="DIR", help="the unpacked source distribution of mamba-ssm")
     model_flags.add(parser)
     parser.add_argument("--backend", default="auto")
-    parser.add_argument("--matmul", default="bfloat16", choices=["bfloat16", "fp8"], help="the official step stays bfloat16")
+    parser.add_argument(
+        "--matmul", default="bfloat16", choices=["bfloat16", "fp8"], help="the official step stays bfloat16"
+    )
     parser.add_argument("--optimizer", default="adamw", choices=["adamw", "muon", "normuon"])
     parser.add_argument("--batch", type=int, help="rows per step (default: one micro-batch)")
     parser.add_argument("--loss-chunk", type=int, help="tokens per chunk of the loss (default: the preset's)")

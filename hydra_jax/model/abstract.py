@@ -55,7 +55,11 @@ def new_model(architecture: Architecture, rngs: nnx.Rngs, **options: Any) -> Lan
 
 
 def abstract_model(
-    architecture: Architecture, dtype: Precision = "float32", backend: Backend = "auto", remat: Remat = "none", matmul: Matmul = "bfloat16",
+    architecture: Architecture,
+    dtype: Precision = "float32",
+    backend: Backend = "auto",
+    remat: Remat = "none",
+    matmul: Matmul = "bfloat16",
 ) -> AbstractModel:
     options = {"dtype": dtype, "backend": backend, "remat": remat, "matmul": matmul}
     model = nnx.eval_shape(lambda: new_model(architecture, nnx.Rngs(0), **options))

@@ -66,7 +66,15 @@ def rowwise_backend(backend: ModelBackend) -> Backend:
 class Block(nnx.Module):
     """A mixer and, unless `mlp_width` is 0, a gated MLP, each added to the residual stream."""
 
-    def __init__(self, config: ModelConfig, kind: str, backend: ModelBackend, remat: Remat, rngs: nnx.Rngs, matmul: Matmul = "bfloat16") -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        kind: str,
+        backend: ModelBackend,
+        remat: Remat,
+        rngs: nnx.Rngs,
+        matmul: Matmul = "bfloat16",
+    ) -> None:
         self.matmul = matmul
         self.remat = remat
         self.backend = rowwise_backend(backend)

@@ -17,7 +17,7 @@ from hydra_jax.model.abstract import abstract_model, assemble
 from hydra_jax.model.roles import Role
 from hydra_jax.model.size import parameter_count, table_parameters
 from hydra_jax.runtime.sharding import DATA, FSDP, ONE_DEVICE, Placement, split_axis
-from hydra_jax.training import budget, start
+from hydra_jax.training import budget, precision, start
 from hydra_jax.training.step import input_shapes, state_shapes, trace_step, weighted_loss
 from pallas_kernels import backends
 from pallas_kernels.matmul.pipeline import Shape
@@ -59,7 +59,7 @@ def plan(config: Config) -> Plan:
     rows = config.batch // request.devices // passes
     capability = backends.compute_capability() if config.mesh is None else card and card.capability
     with backends.assuming(request.kind, capability):
-        chosen = {op: choice.name for op, choice in start.backends(config).items()}
+        chosen = {op: choice.name for op, choice in start.backends(config, request.devices).items()}
         memory = _memory(config, placement, rows, passes)
         sent = _sent(trace_step(config, placement).jaxpr.jaxpr, dict(zip((DATA, FSDP), shape, strict=True)))
     return Plan(
@@ -108,13 +108,16 @@ def _memory(config: Config, placement: Placement, rows: int, passes: int) -> dic
     gathered = item * sum(leaf.size for leaf in copies if leaf.shape not in looked_up)
     head = Shape(min(config.loss_chunk, rows * config.length), config.model.vocab_size, config.model.width)
     stores_logits = config.backend == "xla" or head.obstacle(config.dtype) is not None  # Beside their exponentials.
+    per_logit, head_copies = (1 + stores_logits) * item, 2.0
+    if fp8 := precision.fp8_backends(config, placement.devices):  # Two copies of a byte each, and float32 logits.
+        per_logit, head_copies = 2 + 4 * (fp8[precision.HEAD].name == "xla"), 2.5
     memory = {
         "weights": _bytes(state.weights),
         "optimizer": _bytes(state.optimizer),
         # Otherwise they take the place of the activations, as those are freed.
         "gradients": _bytes(state.weights) if passes > 1 or config.remat == "block" else 0,
         "activations": gathered + _bytes([leaf for leaf in saved if (leaf.shape, leaf.dtype) not in is_weight]),
-        "loss": (1 + stores_logits) * head.rows * head.columns * item + 2 * _bytes(whole["embedding"]),
+        "loss": per_logit * head.rows * head.columns + int(head_copies * _bytes(whole["embedding"])),
     }
     if pooler := htm_of(config).state_shapes():
         each = config.batch // placement.devices

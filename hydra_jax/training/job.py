@@ -42,7 +42,8 @@ def open_job(config: Config, began: float | None = None, on_metrics: Listener | 
         hosts = stack.enter_context(Hosts())
         display = Display(quiet=not hosts.is_first)
         display.note(f"preset {config.preset} on {config.data}, into {folder}")
-        display.note(f"{_describe(placement, hosts)}, computing in {config.dtype}")
+        matmuls = ", with FP8 matmuls in training" if config.matmul == "fp8" else ""
+        display.note(f"{_describe(placement, hosts)}, computing in {config.dtype}{matmuls}")
         if hosts.is_first:
             stack.enter_context(run_folder.claim(folder))
         caches = stack.enter_context(CacheSync(config.sync_cache, pushes=hosts.is_first))

@@ -21,7 +21,7 @@ from hydra_jax.runtime.hosts import Hosts
 from hydra_jax.runtime.sharding import Placement
 from hydra_jax.storage import checkpoint_folder, checkpoints, model_folder, model_path, run_folder
 from hydra_jax.storage.run_folder import Record
-from hydra_jax.training import budget
+from hydra_jax.training import budget, precision
 from hydra_jax.training.step import TrainState, initial_state, state_shapes
 from pallas_kernels.backends import Choice
 
@@ -54,7 +54,10 @@ def open_run(
     if hosts.is_first:
         done = checkpoint_folder.newest_whole(folder)
         checkpoint_folder.clear_partials(folder)
-        run = _begin(config, folder, display, holds) if done is None else _resume(config, folder, done, display)
+        if done is None:
+            run = _begin(config, folder, placement.devices, display, holds)
+        else:
+            run = _resume(config, folder, done, placement.devices, display)
     stored, done, source = hosts.exchange(run and [run.record.to_json(), run.done, run.source and str(run.source)])[0]
     record = Record.from_json(stored, folder)
     if not record.steps:  # The budget is new. One in seconds is timed on the whole mesh.
@@ -92,18 +95,18 @@ def new_memory(run: Run, placement: Placement) -> htm.HtmState | None:
     return placement.put(htm_of(run.config).initial_state(run.retina and run.retina.fingerprints, run.config.seed))
 
 
-def backends(config: Config) -> dict[str, Choice]:
+def backends(config: Config, devices: int = 1) -> dict[str, Choice]:
     """What each op of the step runs on, and why. It raises if a named backend cannot run."""
     choices = model.backends(config.model, config.backend, config.dtype, config.memories)
-    return choices | htm_of(config).backends(training=True)
+    return choices | htm_of(config).backends(training=True) | precision.fp8_backends(config, devices)
 
 
-def _announce_backends(config: Config, display: Display) -> None:
-    for op, choice in backends(config).items():
+def _announce_backends(config: Config, devices: int, display: Display) -> None:
+    for op, choice in backends(config, devices).items():
         display.note(f"{op} backend: {choice.name} ({choice.reason})")
 
 
-def _begin(config: Config, folder: Path, display: Display, holds: ExitStack) -> Run:
+def _begin(config: Config, folder: Path, devices: int, display: Display, holds: ExitStack) -> Run:
     source = tokenizer = retina = given = None
     if config.init_from is not None:
         asked, source = config, expand(config.init_from)
@@ -128,7 +131,7 @@ def _begin(config: Config, folder: Path, display: Display, holds: ExitStack) -> 
         display.note(f"starting from {source}, with its model shape and tokenizer")
         if taken := [f"{flag(name)} {value}" for name, (_, value) in differences(asked, config).items()]:
             display.note(f"in place of the preset's values, it brings {', '.join(taken)}")
-    _announce_backends(config, display)
+    _announce_backends(config, devices, display)
     corpus = open_corpus(config)
     display.note("\n".join(corpus.describe()))
     if given is not None:
@@ -150,7 +153,7 @@ def _store_new(run: Run) -> None:
         run.retina.save(run.folder / run_folder.RETINA)
 
 
-def _resume(config: Config, folder: Path, done: int, display: Display) -> Run:
+def _resume(config: Config, folder: Path, done: int, devices: int, display: Display) -> Run:
     stored = run_folder.read_record(folder)
     tokenizer = checkpoints.load_tokenizer(folder, done)
     config = _with_vocabulary(config, stored.config.model.vocab_size)  # An import's may be padded past its tokenizer's.
@@ -161,7 +164,7 @@ def _resume(config: Config, folder: Path, done: int, display: Display) -> Run:
     if config.init_from is not None and stored.config.init_from is not None:
         config = run_folder.inherit(stored.config, config, folder)
     run_folder.check_resumable(stored.config, config, folder)
-    _announce_backends(config, display)
+    _announce_backends(config, devices, display)
     corpus = open_corpus(config, stored.data)
     display.note("\n".join([*corpus.describe(), f"resuming after step {done:,}"]))
     if not (path := folder / run_folder.RETINA).exists():

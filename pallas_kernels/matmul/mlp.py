@@ -26,7 +26,10 @@ def gated_mlp(
     backend: Backend = "auto",
     fp8: Normed | None = None,
 ) -> Float[Array, "*tokens width"]:
-    """`swiglu(x @ up) @ down`. The kernels run when it is differentiated. `fp8` is as in `matmul`, but covers the gradients."""
+    """`swiglu(x @ up) @ down`. The kernels run when it is differentiated.
+
+    `fp8` is as in `matmul`, but here the gradients' factors are rounded too.
+    """
     if down.ndim != 2 or x.shape[-1:] != down.shape[1:] or up.shape != (down.shape[1], 2 * len(down)):
         shapes = f"{x.shape}, {up.shape} and {down.shape}"
         raise ValueError(f"x, up and down must be [..., width], [width, 2 * hidden] and [hidden, width], not {shapes}")

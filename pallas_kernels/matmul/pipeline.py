@@ -202,6 +202,8 @@ class Block:
             @pl.loop(0, self._depth)
             def _(step: Array) -> None:
                 slot = self._slot(done, step)
+                if self._stage > PIECE:  # LLVM unrolls so short a loop. It would hoist its descriptors, and they spill.
+                    slot = lax.optimization_barrier(slot)
                 plgpu.barrier_wait(smem["loaded"].at[slot])
                 own = smem["left_s"].at[slot, pl.ds(self._worker * PIECE, PIECE)]
                 plgpu.wgmma(total, own, mosaic.transposed(smem["right_s"].at[slot]))

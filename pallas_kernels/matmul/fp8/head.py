@@ -20,14 +20,13 @@ from pallas_kernels.common import mosaic
 from pallas_kernels.common.in_place import from_refs, to_refs
 from pallas_kernels.common.mosaic import Ref, f32
 from pallas_kernels.matmul.fp8.cast import rounded_both_ways
-from pallas_kernels.matmul.fp8.scaled import FINE, WIDE, Scaled, largest, narrow, product, rounded, unit_for
+from pallas_kernels.matmul.fp8.scaled import FINE, MOST, WIDE, Scaled, largest, narrow, product, rounded, unit_for
 from pallas_kernels.matmul.fp8.support import uses_kernels
 from pallas_kernels.matmul.pipeline import COLUMNS, PIECE, ROWS, Block, Shape, piece
 
 SAMPLED = 64  # One token in so many gives the bound. A byte-pair vocabulary begins with its commonest.
 LIFT = math.log(64)  # A row sums to at least e^LIFT. So only probabilities under 1.2e-7 can round to zero.
 LOG2_E = 1 / math.log(2)
-MOST = float(jnp.finfo(WIDE).max)
 REPEATED_TILES = 8  # In a run of the second launch, which must spread few rows over the whole GPU.
 
 
@@ -44,7 +43,7 @@ class Head(NamedTuple):
     def of(cls, weights: Float[Array, "vocab width"], backend: Backend = "auto") -> Self:
         fixed = lax.stop_gradient(weights)
         unit = unit_for(largest(fixed))
-        if uses_kernels("the FP8 head", backend, Shape(ROWS, *weights.shape), weights):
+        if uses_kernels("the FP8 head", backend, Shape(ROWS, *weights.shape), weights.dtype):
             return cls(weights.astype(f32), fixed, *rounded_both_ways(fixed, unit))
         return cls(weights.astype(f32), fixed, rounded(fixed, unit), rounded(fixed.T, unit))
 
@@ -71,11 +70,11 @@ def cross_entropy(
 
 def _forward(head: Head, features: Array, targets: Array, backend: Backend) -> tuple[Array, Any]:
     shape = Shape(len(features), *head.weights.shape)
-    make = _pallas if uses_kernels("the FP8 head", backend, shape, features) else _xla
+    make = _pallas if uses_kernels("the FP8 head", backend, shape, features.dtype) else _xla
     x, target_rows = rounded(features), head.stored.at[targets].get(mode="fill")
     chosen = jnp.sum(features.astype(f32) * target_rows.astype(f32), axis=1)
     sample = product(x, head.plain._replace(values=head.plain.values[: max(shape.columns // SAMPLED, COLUMNS)]))
-    guess = jnp.maximum(jax.nn.logsumexp(sample.astype(f32), axis=1), chosen) - LIFT
+    guess = jnp.logaddexp(jax.nn.logsumexp(_without_targets(sample.astype(f32), targets), axis=1), chosen) - LIFT
     others = make(x, head.plain, targets, guess)
     total = others.total + jnp.exp(chosen - others.shift)
     errors = others.turned.at[targets, jnp.arange(len(targets))].set(narrow(-others.total, WIDE), unique_indices=True)
@@ -95,13 +94,17 @@ def _backward(_: Backend, saved: Any, cotangent: Array) -> tuple[Any, ...]:
 cross_entropy.defvjp(_forward, _backward)
 
 
+def _without_targets(logits: Array, targets: Array) -> Array:
+    return jnp.where(targets[:, None] == jnp.arange(logits.shape[1])[None], -jnp.inf, logits)
+
+
 def _better_shift(guess: Array, total: Array, maximum: Array) -> Array:
     """The guess, unless the row's sum does not fit the format. If not even float32 holds it, the maximum must do."""
-    return jnp.where(total <= MOST, guess, jnp.where(jnp.isfinite(total), guess + jnp.log(total), maximum) - LIFT)
+    return jnp.where(total <= MOST[WIDE], guess, jnp.where(jnp.isfinite(total), guess + jnp.log(total), maximum) - LIFT)
 
 
 def _xla(x: Scaled, head: Scaled, targets: Array, guess: Array) -> _Exponentials:
-    logits = jnp.where(targets[:, None] == jnp.arange(len(head.values))[None], -jnp.inf, product(x, head, f32))
+    logits = _without_targets(product(x, head, f32), targets)
     shift = _better_shift(guess, jnp.exp(logits - guess[:, None]).sum(axis=1), logits.max(axis=1))
     values = jnp.exp(logits - shift[:, None])
     stored = rounded(values, jnp.ones((), f32), WIDE).values
@@ -128,7 +131,7 @@ def _pallas(x: Scaled, head: Scaled, targets: Array, guess: Array) -> _Exponenti
 
     def fp8_head_again(repeats: Ref, *refs: Ref, **smem: Ref) -> None:
         block = Block(second, smem)
-        pl.when(repeats[block.band] != 0)(lambda: _write(block, *refs[:-1], plain, turned, refs[-1], None))  # type: ignore[call-arg]
+        pl.when(repeats[block.band] != 0)(lambda: _write(block, *refs[:-1], plain, turned, refs[-1], None))
 
     again = second.kernel(fp8_head_again, ((second.runs, tokens), f32), FINE, WIDE)
     totals = again(repeats.astype(jnp.int32), *operands, shift)

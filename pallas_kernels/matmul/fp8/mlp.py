@@ -35,7 +35,7 @@ class _Saved(NamedTuple):
 def gated_mlp(
     x: Float[Array, "tokens width"], up: Array, down: Array, normed: Normed, backend: Backend
 ) -> Float[Array, "tokens width"]:
-    fused = uses_kernels("the FP8 gated MLP", backend, Shape(len(x), *down.shape), x)
+    fused = uses_kernels("the FP8 gated MLP", backend, Shape(len(x), *down.shape), x.dtype)
     return _mlp(fused, x, up.astype(x.dtype), down.astype(x.dtype), normed)
 
 
@@ -93,7 +93,8 @@ def _up_xla(x: Scaled, up: Scaled, projected_unit: Array, gated_unit: Array) -> 
 
 def _gate_gradient_xla(d_y: Scaled, down: Scaled, projected: Scaled, unit: Array) -> tuple[Scaled, Scaled]:
     """The gradient of `projected`, and its transpose."""
-    halves = _gate_gradients(product(d_y, down, f32), *jnp.split(projected.values.astype(f32), 2, axis=1), projected.unit)
+    value, gate = jnp.split(projected.values.astype(f32), 2, axis=1)
+    halves = _gate_gradients(product(d_y, down, f32), value, gate, projected.unit)
     d_projected = rounded(jnp.hstack(halves) * projected.unit, unit, WIDE)
     return d_projected, d_projected.T
 

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.common.mosaic import bf16, f32
 
 FINE, WIDE = jnp.float8_e4m3fn, jnp.float8_e5m2  # Four significant bits over a range of 2^15, or three over 2^30.
+MOST: dict[DTypeLike, float] = {FINE: 448.0, WIDE: 57_344.0}
 LEAST_UNIT = 2.0**-60  # A matrix of zeros needs a unit too, and the product of two must not underflow.
 
 
@@ -26,7 +27,7 @@ class Scaled(NamedTuple):
     unit: Float[Array, ""]
 
     @property
-    def T(self) -> Self:  # noqa: N802
+    def T(self) -> Self:
         return self._replace(values=self.values.T)
 
     def widened(self, dtype: DTypeLike = f32) -> Float[Array, "rows columns"]:
@@ -53,7 +54,7 @@ class Normed(NamedTuple):
 
 def unit_for(bound: Float[Array, ""], dtype: DTypeLike = FINE) -> Float[Array, ""]:
     """The least power of two in which `dtype` reaches beyond `bound`. It is NaN if the bound is not finite."""
-    least = jnp.maximum(lax.stop_gradient(bound).astype(f32) / float(jnp.finfo(dtype).max), LEAST_UNIT)
+    least = jnp.maximum(lax.stop_gradient(bound).astype(f32) / MOST[dtype], LEAST_UNIT)
     above = lax.bitcast_convert_type((lax.bitcast_convert_type(least, jnp.int32) | 0x7FFFFF) + 1, f32)
     return jnp.where(jnp.isfinite(least), above, jnp.nan)
 
@@ -68,8 +69,7 @@ def longest_row(x: Float[Array, "rows columns"]) -> Float[Array, ""]:
 
 def narrow(x: Array, dtype: DTypeLike) -> Array:
     """Rounds as the hardware does, which stops at the format's largest value."""
-    most = float(jnp.finfo(dtype).max)
-    return jnp.clip(x, -most, most).astype(dtype)
+    return jnp.clip(x, -MOST[dtype], MOST[dtype]).astype(dtype)
 
 
 def rounded(x: Float[Array, "rows columns"], unit: Array | None = None, dtype: DTypeLike = FINE) -> Scaled:
