@@ -28,7 +28,6 @@ from hydra_jax.model.loss import LossFn
 from hydra_jax.model.pointer import Pointer, PointerCache, Pointing
 from hydra_jax.model.roles import Role, weight
 from pallas_kernels.mamba3 import ScanState
-from pallas_kernels.matmul.fp8 import head as fp8_head
 from pallas_kernels.temporal_memory import Regions
 
 HEAD_STD = 0.02  # At 0.001, learning stalls with a vocabulary of 65,536.
@@ -315,7 +314,7 @@ class LanguageModel(nnx.Module):
     ) -> Float[Array, ""]:
         """The sum of `shares * token_losses(...)`. Its gradient needs no second pass over the logits."""
         flat = _flatten(features, mixture, targets)
-        head = fp8_head.Head.of(self._head(), rowwise_backend(self.backend)) if self.matmul == "fp8" else self._head()
+        head = loss.head_for_training(self._head(), self.matmul, rowwise_backend(self.backend))
         return loss.total_loss(self._loss_fn(), head, *flat, shares.reshape(-1), chunk=chunk)
 
     def _embed(

@@ -6,18 +6,35 @@ The chunking takes any `loss_fn(shared, inputs, labels)` that gives one float32 
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from hydra_jax.config import Matmul
 from hydra_jax.htm import TargetTerms
 from pallas_kernels.backends import Backend
 from pallas_kernels.matmul import head_exp_logits, matmul
 from pallas_kernels.matmul.fp8 import head as fp8_head
 
 type LossFn = Callable[[Any, Any, Any], Float[Array, " tokens"]]
+
+
+class ChunkedHead(NamedTuple):
+    """The head, with a float32 stand-in to take its gradient. Each chunk's matmul then adds to the sum in place."""
+
+    weights: Float[Array, "vocab width"]
+    stored: Float[Array, "vocab width"]
+
+
+def head_for_training(
+    head: Float[Array, "vocab width"], matmuls: Matmul, backend: Backend
+) -> ChunkedHead | fp8_head.Head:
+    """What `mixed_cross_entropy` takes under `total_loss`."""
+    if matmuls == "fp8":
+        return fp8_head.Head.of(head, backend)
+    return ChunkedHead(head.astype(jnp.float32), jax.lax.stop_gradient(head))
 
 
 def logits(head: Float[Array, "vocab width"], features: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
@@ -27,7 +44,7 @@ def logits(head: Float[Array, "vocab width"], features: Float[Array, "*tokens wi
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def cross_entropy(
-    head: Float[Array, "vocab width"],
+    head: Float[Array, "vocab width"] | ChunkedHead,
     features: Float[Array, "tokens width"],
     targets: Int[Array, " tokens"],
     backend: Backend = "auto",
@@ -37,7 +54,7 @@ def cross_entropy(
 
 
 def mixed_cross_entropy(
-    head: Float[Array, "vocab width"] | fp8_head.Head,
+    head: Float[Array, "vocab width"] | ChunkedHead | fp8_head.Head,
     inputs: tuple[Float[Array, "tokens width"], list[TargetTerms]],
     targets: Int[Array, " tokens"],
     backend: Backend = "auto",
@@ -113,20 +130,27 @@ _total.defvjp(_total_forward, _total_backward)
 # The gradient of the logits is (exp_logits - total * one_hot) * cotangent / total. The pass that sums the exponentials
 # also stores them, and each token's factor goes on the matmuls' small operands, which saves a pass over the logits.
 def _cross_entropy_forward(
-    head: Array, features: Array, targets: Array, backend: Backend
-) -> tuple[Array, tuple[Array, ...]]:
-    exp_logits, chosen, total = head_exp_logits(features, head, targets, backend=backend)
+    head: Array | ChunkedHead, features: Array, targets: Array, backend: Backend
+) -> tuple[Array, tuple[Any, ...]]:
+    stored = head.stored if isinstance(head, ChunkedHead) else head
+    exp_logits, chosen, total = head_exp_logits(features, stored, targets, backend=backend)
     miss = (jnp.exp(chosen) - total).astype(exp_logits.dtype)
     errors = exp_logits.at[jnp.arange(len(targets)), targets].set(miss, unique_indices=True)
     return jnp.log(total) - chosen, (head, features, errors, total)
 
 
-def _cross_entropy_backward(_: Backend, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, Array, None]:
+def _cross_entropy_backward(_: Backend, saved: tuple[Any, ...], cotangent: Array) -> tuple[Any, Array, None]:
     head, features, errors, total = saved
     factor = (cotangent / total)[:, None]
-    d_head = matmul(errors.T, factor * features)
+    if isinstance(head, ChunkedHead):
+        d_head, head = (
+            head._replace(weights=matmul(errors.T, factor * features, dtype=jnp.float32), stored=None),
+            head.stored,
+        )
+    else:
+        d_head = matmul(errors.T, factor * features).astype(head.dtype)
     d_features = factor * matmul(errors, head, dtype=jnp.float32)
-    return d_head.astype(head.dtype), d_features.astype(features.dtype), None
+    return d_head, d_features.astype(features.dtype), None
 
 
 cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward)
