@@ -102,10 +102,11 @@ class Block(nnx.Module):
         return run(self, x, starts, state)
 
     def _mix_and_feed(self, x: Array, starts: Array | None, state: Any) -> tuple[Array, Any]:
-        x, normed = self.mixer_norm.branch(x, self.backend)
-        if isinstance(self.mixer, Mamba3):
-            mixed, state = self.mixer(normed, starts, state, self._fp8(self.mixer_norm))
+        if self.matmul == "fp8" and isinstance(self.mixer, Mamba3):
+            x, normed, fp8 = self.mixer_norm.branch_in_fp8(x, self.backend)
+            mixed, state = self.mixer(normed, starts, state, fp8)
         else:
+            x, normed = self.mixer_norm.branch(x, self.backend)
             mixed, state = self.mixer(normed, starts, state)
         feed = jax.checkpoint(Block._feed) if self.remat == "mlp" else Block._feed
         return feed(self, x + mixed), state
@@ -114,7 +115,4 @@ class Block(nnx.Module):
         if not hasattr(self, "mlp"):
             return x
         x, normed = self.mlp_norm.branch(x, self.backend)
-        return x + self.mlp(normed, self._fp8(self.mlp_norm))
-
-    def _fp8(self, norm: RMSNorm) -> Normed | None:
-        return Normed(norm.scale[...]) if self.matmul == "fp8" else None
+        return x + self.mlp(normed, Normed(self.mlp_norm.scale[...]) if self.matmul == "fp8" else None)

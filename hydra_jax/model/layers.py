@@ -42,6 +42,12 @@ class RMSNorm(nnx.Module):
         """`x`, to add a residual branch to, and that branch's input."""
         return rowwise.branch_norm(x, self.scale[...], backend=backend, keep_output=True)
 
+    def branch_in_fp8(self, x: Float[Array, "*tokens width"], backend: Backend) -> tuple[Array, Array, Normed]:
+        """`branch`, and that input as an FP8 matmul takes it."""
+        fp8 = Normed(self.scale[...])
+        x, normed, values = rowwise.branch_norm_with_fp8(x, fp8.scale, fp8.unit, backend=backend)
+        return x, normed, fp8._replace(values=values)
+
 
 class GatedMLP(nnx.Module):
     """SwiGLU, with the value and the gate from one matrix, in that order."""

@@ -142,11 +142,9 @@ def _cross_entropy_forward(
 def _cross_entropy_backward(_: Backend, saved: tuple[Any, ...], cotangent: Array) -> tuple[Any, Array, None]:
     head, features, errors, total = saved
     factor = (cotangent / total)[:, None]
+    d_head: Any
     if isinstance(head, ChunkedHead):
-        d_head, head = (
-            head._replace(weights=matmul(errors.T, factor * features, dtype=jnp.float32), stored=None),
-            head.stored,
-        )
+        d_head, head = ChunkedHead._make((matmul(errors.T, factor * features, dtype=jnp.float32), None)), head.stored
     else:
         d_head = matmul(errors.T, factor * features).astype(head.dtype)
     d_features = factor * matmul(errors, head, dtype=jnp.float32)

@@ -18,6 +18,7 @@ from pallas_kernels.rowwise import tiles
 from pallas_kernels.rowwise.tiles import COLUMNS, WARPS
 
 EPSILON = 1e-5
+FP8 = jnp.float8_e4m3fn
 ROWS = 32  # A block sums the scale's gradient over these, in registers.
 MAX_WIDTH = 1024  # A wider row's operands would spill.
 LEAST_SCALE = 1e-20  # A smaller one is raised to this in training, so that it can be divided out again.
@@ -42,31 +43,58 @@ def branch_norm(
     With `keep_output`, that kernel reads the rounded norm in place of `x`. If a matmul keeps the norm for its own
     gradient anyway, `x` then takes no memory, and the branch is added to it in place.
     """
+    return _branch_norm(x, scale, None, backend, keep_output)[:2]
+
+
+def branch_norm_with_fp8(
+    x: Float[Array, "*tokens width"],
+    scale: Float[Array, " width"],
+    unit: Float[Array, ""],
+    *,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "*tokens width"], Float[Array, "*tokens width"], Float[Array, "*tokens width"]]:
+    """`branch_norm` with `keep_output`, and the norm over `unit` in FP8, which must hold it. That takes no gradient."""
+    return _branch_norm(x, scale, unit, backend, True)
+
+
+def _branch_norm(
+    x: Array, scale: Array, unit: Array | None, backend: Backend, keep_output: bool
+) -> tuple[Array, Array, Any]:
     if scale.shape != x.shape[-1:]:
         raise ValueError(f"scale must have shape {x.shape[-1:]}, but has {scale.shape}")
     if tiles.uses_kernel("the branch norm", backend, x, rows=ROWS, columns=COLUMNS, most=MAX_WIDTH):
-        return _pallas(x, scale.astype(jnp.float32), keep_output)
-    return x, rms_norm(x, scale)
+        return _pallas(x, scale.astype(jnp.float32), unit, keep_output)
+    return _xla(x, scale, unit)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _pallas(x: Array, scale: Array, keep_output: bool) -> tuple[Array, Array]:
-    return x, rms_norm(x, scale)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _pallas(x: Array, scale: Array, unit: Array | None, keep_output: bool) -> tuple[Array, Array, Array | None]:
+    return _xla(x, scale, unit)
 
 
-def _forward(x: Array, scale: Array, keep_output: bool) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+def _xla(x: Array, scale: Array, unit: Array | None) -> tuple[Array, Array, Array | None]:
+    normed = rms_norm(x, scale)
+    if unit is None:
+        return x, normed, None
+    return x, normed, lax.optimization_barrier(lax.stop_gradient(normed.astype(jnp.float32) / unit).astype(FP8))
+
+
+def _forward(x: Array, scale: Array, unit: Array | None, keep_output: bool) -> tuple[Any, tuple[Array, ...]]:
     scale = jnp.where(jnp.abs(scale) < LEAST_SCALE, LEAST_SCALE, scale)
     flat = x.reshape(-1, len(scale))
 
-    def branch_norm(scale: Ref, x: Ref, normed: Ref, factors: Ref, factors_s: Ref) -> None:
-        scales = _scales(scale)
+    def branch_norm(scale: Ref, x: Ref, *refs: Ref) -> None:
+        normed, factors, factors_s = refs[-3:]
+        scales, per_unit = _scales(scale), 1.0 if unit is None else refs[0][0]
 
         @pl.loop(0, ROWS // WARPS, unroll=2)
         def _(done: Array) -> None:
             own = _own_rows(done)
             wide = tiles.load(x.at[own])
             factor = lax.rsqrt(_mean(wide * wide) + EPSILON)
-            normed[own] = (wide * tiles.spread(factor, wide.shape, 0) * scales).astype(x.dtype)
+            normed[own] = values = (wide * tiles.spread(factor, wide.shape, 0) * scales).astype(x.dtype)
+            if unit is not None:
+                refs[1][own] = (values.astype(jnp.float32) * per_unit).astype(FP8)
             factors_s[pl.ds(done * WARPS, WARPS)] = factor
 
         plgpu.commit_smem()
@@ -74,11 +102,13 @@ def _forward(x: Array, scale: Array, keep_output: bool) -> tuple[tuple[Array, Ar
         plgpu.wait_smem_to_gmem(0)
 
     write = [(flat.shape, x.dtype), ((len(flat),), jnp.float32)]
-    normed, factors = _by_rows(branch_norm, write, plgpu.SMEM((ROWS,), jnp.float32))(scale, flat)
-    return (x, normed.reshape(x.shape)), (scale, factors, normed if keep_output else flat)
+    read, write = ([], write) if unit is None else ([1 / unit[None]], [(flat.shape, FP8), *write])
+    *rounded, normed, factors = _by_rows(branch_norm, write, plgpu.SMEM((ROWS,), jnp.float32))(scale, flat, *read)
+    results = x, normed.reshape(x.shape), rounded[0].reshape(x.shape) if rounded else None
+    return results, (scale, factors, normed if keep_output else flat)
 
 
-def _backward(keep_output: bool, saved: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tuple[Array, Array]:
+def _backward(keep_output: bool, saved: tuple[Array, ...], cotangents: tuple[Array, ...]) -> tuple[Array, Array, None]:
     rows, width = saved[-1].shape
 
     def branch_norm_gradients(
@@ -99,8 +129,8 @@ def _backward(keep_output: bool, saved: tuple[Array, ...], cotangents: tuple[Arr
         d_scale[lax.axis_index("block")] = lax.fori_loop(0, ROWS // WARPS, step, zeros).sum(axis=0)
 
     write = [((rows, width), saved[-1].dtype), ((rows // ROWS, width), jnp.float32)]
-    d_x, d_scale = _by_rows(branch_norm_gradients, write)(*saved, *(d.reshape(rows, width) for d in cotangents))
-    return d_x.reshape(cotangents[0].shape), d_scale.sum(axis=0)
+    d_x, d_scale = _by_rows(branch_norm_gradients, write)(*saved, *(d.reshape(rows, width) for d in cotangents[:2]))
+    return d_x.reshape(cotangents[0].shape), d_scale.sum(axis=0), None
 
 
 _pallas.defvjp(_forward, _backward)

@@ -106,6 +106,23 @@ def test_a_projection_rounds_only_on_the_way_forward(transposed):
     assert max(map(error, ours[1:], plain[1:])) < 1e-3
 
 
+@cases((32, 256), (4096, 768))
+def test_the_norm_stores_the_fp8_that_a_projection_would_make(context, shape):
+    x, scale, weight = normal(*shape, std=3), np.float32(normal(shape[1])), normal(shape[1], 64)
+
+    def project(x, scale, stored):
+        fp8 = Normed(scale)
+        _, normed, values = rowwise.branch_norm_with_fp8(x, scale, fp8.unit, backend="pallas")
+        return matmul.matmul(normed, weight, fp8=fp8._replace(values=values) if stored else fp8)
+
+    def both(*operands):
+        return [with_gradients(functools.partial(project, stored=stored), *operands) for stored in (True, False)]
+
+    with context():
+        stored, made = jax.device_get(jit(both)(x, scale, normal(len(x), 64)))
+    jax.tree.map(np.testing.assert_array_equal, stored, made)
+
+
 def head_operands(chunks, tokens, vocab, width):
     """The first tokens of the vocabulary are unlikely, so that rows with larger features outgrow their guess."""
     weights, features = normal(vocab, width, std=width**-0.5), normal(chunks, tokens, width)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from micro_run import MICRO_MODEL, exact_metrics, load_state, micro_config
+from test_train_step import codes_and_recall, random_batch
 
 import hydra_jax
 from hydra_jax.base.errors import HydraError
@@ -15,7 +16,7 @@ from hydra_jax.data import open_corpus
 from hydra_jax.model.abstract import weights_of
 from hydra_jax.runtime.sharding import Placement
 from hydra_jax.training import dry_run, precision
-from hydra_jax.training.step import trace_step
+from hydra_jax.training.step import compile_step, initial_state, trace_step
 from hydra_jax.training.validation import validate
 from pallas_kernels import backends
 
@@ -48,10 +49,33 @@ def test_a_run_learns_resumes_bit_for_bit_and_validates_in_bfloat16(micro_corpus
     assert validate(plain, weights_of(model.module), None, model.tokenizer, texts).bpb == summary.val_bpb
 
 
-def test_a_hybrid_with_its_memories_takes_the_fp8_kernels_on_a_mesh():
+def hybrid(**changes):
+    """The least model that the FP8 kernels take, with every memory, and with passes and chunks to add up."""
     model = dataclasses.replace(MICRO_MODEL, vocab_size=512, width=128, mlp_width=256, layers=2, pattern="MA")
-    settings = {"length": 64, "batch": 16, "loss_chunk": 128, "remat": "block", "dtype": "bfloat16"}
-    config = micro_config("", "", model=model, matmul="fp8", **settings)
+    settings = {"length": 64, "batch": 16, "loss_chunk": 128, "remat": "block", "dtype": "bfloat16", "matmul": "fp8"}
+    return micro_config("", "", model=model, **settings | changes)
+
+
+@pytest.mark.gpu
+def test_steps_on_the_kernels_repeat_bit_for_bit_and_learn():
+    config = hybrid(micro_batch=4)
+    step, batch, start = compile_step(config), random_batch(config), jax.device_get(initial_state(config))
+    _, recalled = codes_and_recall(config, batch)
+
+    def train(state, steps):
+        state, losses = jax.device_put(state), []
+        for _ in range(steps):
+            state, metrics = step(state, batch, recalled, np.float32(0.3))
+            losses.append(metrics["loss"])
+        return jax.device_get((state, losses))
+
+    unbroken, losses = train(start, 12)
+    assert losses[-1] < 0.7 * losses[0]
+    jax.tree.map(np.testing.assert_array_equal, train(train(start, 5)[0], 7)[0], unbroken)
+
+
+def test_a_hybrid_with_its_memories_takes_the_fp8_kernels_on_a_mesh():
+    config = hybrid()
     with backends.assuming("H200", (9, 0)):
         program = str(trace_step(config, Placement.abstract((2, 2))).jaxpr)
         assert {choice.name for choice in precision.fp8_backends(config, 4).values()} == {"pallas"}

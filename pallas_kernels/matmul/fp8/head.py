@@ -88,7 +88,7 @@ def _backward(_: Backend, saved: Any, cotangent: Array) -> tuple[Any, ...]:
     d_head = product(Scaled(others.turned, one), rounded((factor * features).T), f32, long=True)
     expected = product(Scaled(others.plain, one), head, f32, long=True)
     d_features = factor * (expected - others.total[:, None] * target_rows)
-    return Head(d_head, None, None, None), d_features.astype(features.dtype), None  # type: ignore[arg-type]
+    return Head._make((d_head, None, None, None)), d_features.astype(features.dtype), None
 
 
 cross_entropy.defvjp(_forward, _backward)

@@ -6,14 +6,15 @@ Its gradient arrives in bfloat16, and rounding and transposing that would cost w
 import jax
 from jaxtyping import Array, Float
 
-from pallas_kernels.matmul.fp8.scaled import Normed, product, rounded
+from pallas_kernels.matmul.fp8.scaled import Normed, Scaled, product, rounded
 
 
 @jax.custom_vjp
 def project(
     x: Float[Array, "tokens inputs"], weight: Float[Array, "inputs outputs"], normed: Normed
 ) -> Float[Array, "tokens outputs"]:
-    return product(rounded(x, normed.unit), rounded(weight.T), x.dtype)
+    left = rounded(x, normed.unit) if normed.values is None else Scaled(normed.values.reshape(x.shape), normed.unit)
+    return product(left, rounded(weight.T), x.dtype)
 
 
 def _backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array, None]:

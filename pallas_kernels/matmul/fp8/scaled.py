@@ -38,6 +38,8 @@ class Normed(NamedTuple):
     """Says that a matmul's input is `rms_norm(_, scale)`, which bounds it without a pass over it."""
 
     scale: Float[Array, " width"]
+    values: Float[Array, "*tokens width"] | None = None
+    """The input over `unit` in the fine format, if the norm has stored that too."""
 
     @property
     def unit(self) -> Float[Array, ""]:
