@@ -21,7 +21,6 @@ from pallas_kernels.common.mosaic import Ref, bf16
 PIECE = 64  # A warpgroup's rows, and the columns that are stored at once.
 STAGE_BYTES = 128  # Of each row of a factor.
 WORKERS, ROWS, COLUMNS, STAGES = 2, 128, 256, 4
-LEAD = 0
 MOST_TILES = 32  # In a run.
 # The layout of `wgmma`'s result with each value on its own, so that a thread's neighbours can go to different rows.
 SINGLES = plgpu.Layout.TILED(
@@ -74,7 +73,6 @@ class Shape(NamedTuple):
                 "out_s": mosaic.operand_buffer(WORKERS, 2, 2 // size, PIECE, PIECE, dtype=stored, swizzle=PIECE * size),
                 "loaded": plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
                 "released": plgpu.Barrier(num_arrivals=WORKERS, num_barriers=STAGES),
-                "ahead": plgpu.Barrier(),
             },
             grid={"block": self.runs * (self.rows // ROWS)},
             num_threads=WORKERS + 1,
@@ -124,8 +122,6 @@ class Block:
                 return finish(carry, self._tile(done), self._product(done), lambda index: self._take(done, index))
 
             plgpu.set_max_registers(232, action="increase")
-            if 0 < LEAD < self._depth:
-                pl.when(self._worker == 1)(lambda: plgpu.barrier_wait(self._smem["ahead"]))
             end(lax.fori_loop(0, self._tiles, one_tile, begin()))
             plgpu.wait_smem_to_gmem(0)
 
@@ -212,8 +208,6 @@ class Block:
                 own = smem["left_s"].at[slot, pl.ds(self._worker * PIECE, PIECE)]
                 plgpu.wgmma(total, own, mosaic.transposed(smem["right_s"].at[slot]))
                 plgpu.wgmma_wait(1)
-                if 0 < LEAD < self._depth:
-                    pl.when((step == LEAD) & (done + self._worker == 0))(lambda: plgpu.barrier_arrive(smem["ahead"]))
                 pl.when(step > 0)(lambda: self._release(done, step - 1))
 
             return total[...]

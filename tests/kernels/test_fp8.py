@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -205,7 +206,8 @@ def test_cublas_takes_fp8_and_launches_of_a_full_gpu_repeat_bit_for_bit(program,
         mlp_operands(32_768, 768, 1536) if program is mlp else head_operands(2, 4096, 65_536, 768)
     )
     launch = program("pallas").lower(*operands).compile()
-    assert launch.as_text().count('"__cublas$lt$matmul$f8"') == launch.as_text().count('"__cublas') >= matmuls
+    calls = re.findall(r'"(__cublas[^"]*)"', launch.as_text())
+    assert calls == ["__cublas$lt$matmul$f8"] * matmuls
     same = jax.jit(lambda a, b: jnp.stack(jax.tree.map(jnp.array_equal, a, b)).all())
     first = launch(*operands)
     assert all(same(first, launch(*operands)) for _ in range(50))

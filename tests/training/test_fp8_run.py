@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from micro_run import MICRO_MODEL, exact_metrics, load_state, micro_config
-from test_train_step import codes_and_recall, random_batch
+from test_train_step import random_batch
 
 import hydra_jax
 from hydra_jax.base.errors import HydraError
@@ -58,14 +58,13 @@ def hybrid(**changes):
 
 @pytest.mark.gpu
 def test_steps_on_the_kernels_repeat_bit_for_bit_and_learn():
-    config = hybrid(micro_batch=4)
+    config = hybrid(micro_batch=4, no_htm=True)
     step, batch, start = compile_step(config), random_batch(config), jax.device_get(initial_state(config))
-    _, recalled = codes_and_recall(config, batch)
 
     def train(state, steps):
         state, losses = jax.device_put(state), []
         for _ in range(steps):
-            state, metrics = step(state, batch, recalled, np.float32(0.3))
+            state, metrics = step(state, batch, None, np.float32(0.3))
             losses.append(metrics["loss"])
         return jax.device_get((state, losses))
 

@@ -73,7 +73,9 @@ def _forward(head: Head, features: Array, targets: Array, backend: Backend) -> t
     make = _pallas if uses_kernels("the FP8 head", backend, shape, features.dtype) else _xla
     x, target_rows = rounded(features), head.stored.at[targets].get(mode="fill")
     chosen = jnp.sum(features.astype(f32) * target_rows.astype(f32), axis=1)
-    sample = product(x, head.plain._replace(values=head.plain.values[: max(shape.columns // SAMPLED, COLUMNS)]))
+    first = head.plain._replace(values=head.plain.values[: max(shape.columns // SAMPLED, COLUMNS)])
+    # Without the barrier, JAX may widen these weights ahead of a loop over chunks, and XLA would see no FP8 product.
+    sample = product(*lax.optimization_barrier((x, first)))
     guess = jnp.logaddexp(jax.nn.logsumexp(_without_targets(sample.astype(f32), targets), axis=1), chosen) - LIFT
     others = make(x, head.plain, targets, guess)
     total = others.total + jnp.exp(chosen - others.shift)
