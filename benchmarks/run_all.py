@@ -14,11 +14,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-FOLDER = Path(__file__).resolve().parent
-sys.path.insert(0, str(FOLDER.parent))  # So that it runs from a bare checkout.
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs from a bare checkout.
 
 from hydra_jax.base.atomic import write
 
+FOLDER = Path(__file__).resolve().parent
 # DIR, CORPUS, RUN and OUT stand for --official, --data, --run and --out.
 BENCHMARKS = {
     "scan": "scan.py --official DIR --packed",
@@ -28,6 +28,9 @@ BENCHMARKS = {
     "attention": "attention.py",
     "htm": "htm_kernels.py --no-tune",
     "step": "train_step.py --official DIR",
+    "fp8": "train_step.py --official DIR --no-htm --matmul fp8",
+    "hybrid": "train_step.py --pattern MMMA",
+    "long-row": "train_step.py --batch 1 --length 131072 --rounds 1",
     "decode": "decode.py --official DIR",
     "restart": "restart.py --preset base --data CORPUS",
     "teaching": "teaching.py RUN --data CORPUS",
@@ -87,7 +90,9 @@ def main(argv=None):
         print(parts[-1], flush=True)
         write(arguments.out / "tables.md", "\n".join(parts).encode())
     if failed:
-        sys.exit(f"These failed, with the errors above: {', '.join(failed)}. {arguments.out / 'tables.md'} has the rest.")
+        sys.exit(
+            f"These failed, with the errors above: {', '.join(failed)}. {arguments.out / 'tables.md'} has the rest."
+        )
 
 
 if __name__ == "__main__":

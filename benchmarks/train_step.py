@@ -32,6 +32,7 @@ from hydra_jax.training.feed import feed
 from hydra_jax.training.step import compile_step, initial_state
 
 RATE = np.float32(0.01)
+PARTS = [field.name for field in dataclasses.fields(hydra_jax.MemoryConfig) if isinstance(field.default, bool)]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -44,6 +45,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--optimizer", default="adamw", choices=["adamw", "muon", "normuon"])
     parser.add_argument("--batch", type=int, help="rows per step (default: one micro-batch)")
+    parser.add_argument("--length", type=int, help="tokens per row (default: the preset's)")
+    parser.add_argument("--pattern", default="M", help="the layers' mixers: MMMA has attention in every fourth")
+    parser.add_argument("--without", nargs="+", default=[], choices=PARTS, help="memories to leave out")
     parser.add_argument("--loss-chunk", type=int, help="tokens per chunk of the loss (default: the preset's)")
     parser.add_argument("--autotune", action="store_true", help="let XLA and the official code tune their kernels")
     parser.add_argument("--no-htm", action="store_true", help="time only the step without the memories")
@@ -51,13 +55,19 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--kernels", type=int, nargs="?", const=10, metavar="N", help="also print the N costliest kernels"
     )
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.official and (arguments.length or arguments.pattern != "M"):
+        parser.error("the official step has the preset's length, and no attention")
+    return arguments
 
 
 def make_config(arguments: argparse.Namespace) -> hydra_jax.Config:
     config = model_flags.config(arguments)
     return dataclasses.replace(
         config,
+        model=dataclasses.replace(config.model, pattern=arguments.pattern),
+        memory=dataclasses.replace(config.memory, **dict.fromkeys(arguments.without, False)),
+        length=arguments.length or config.length,
         backend=arguments.backend,
         matmul=arguments.matmul,
         autotune=arguments.autotune,

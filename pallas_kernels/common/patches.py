@@ -108,7 +108,7 @@ def store_warp_sums(ref: Any, tile: Array) -> None:
     def store(_: Any, table: Any, values: mgpu.FragmentedArray) -> None:
         thread = mgpu.utils.thread_idx()
 
-        def bits(mask: int) -> ir.Value:
+        def bits(mask: int) -> Any:
             return arith.andi(thread, mgpu.c(mask, thread.type))
 
         sums = [arith.addf(upper, lower) for upper, lower in values.registers.reshape(-1, 2)]

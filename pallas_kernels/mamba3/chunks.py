@@ -22,7 +22,7 @@ class Crossings(NamedTuple):
 
 
 def split(per_token: Array, size: int, fill: int = 0) -> Array:
-    """[rows, length, ...] to [rows, chunks, size, ...]. By default zeros fill the last chunk: they neither decay nor turn."""
+    """[rows, length, ...] to [rows, chunks, size, ...]. `fill` ends the last chunk: zeros neither decay nor turn."""
     rows, length, *rest = per_token.shape
     padding = [(0, 0), (0, -length % size), *[(0, 0)] * len(rest)]
     return reshape(jnp.pad(per_token, padding, constant_values=fill), rows, -(-length // size), size, *rest)

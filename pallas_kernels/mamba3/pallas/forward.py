@@ -36,7 +36,9 @@ def forward(
     rows, chunks, heads = tables.scalars.shape[:3]
     rank, gates = layout.rank, is_plain(layout)
 
-    def mamba3_forward(unit: Unit, operands: Operands, starting: Ref, y: Ref, final: Ref, entering: Ref, **smem: Ref) -> None:
+    def mamba3_forward(
+        unit: Unit, operands: Operands, starting: Ref, y: Ref, final: Ref, entering: Ref, **smem: Ref
+    ) -> None:
         projection, tables, bounds, angles, mimo_x = operands
         row, _, head, first, stop = unit
 
@@ -126,7 +128,7 @@ def forward(
             ((rows, heads, HEAD, STATE), f32) if keep_final else None,
             ((rows, chunks, heads, HEAD, STATE), bf16) if keep_entering else None,
         ],
-        # 73 KiB for SISO, so that three warpgroups share a multiprocessor. Keys and queries replace B and C, and y replaces z.
+        # Keys and queries replace B and C, and y replaces z. So SISO needs 72 KiB, and three warpgroups fit.
         buffers={
             **dict.fromkeys(("query_s", "key_s", "state_s"), mosaic.operand_buffer(CHUNK, STATE)),
             "x_s": tiles.factor_buffer(),

@@ -67,7 +67,9 @@ def state_gradients(
     """
     rows, chunks, heads = operands.tables.scalars.shape[:3]
 
-    def mamba3_state_gradients(unit: Unit, inputs: tuple[Any, ...], d_leaving: Ref, d_initial: Ref, **smem: Ref) -> None:
+    def mamba3_state_gradients(
+        unit: Unit, inputs: tuple[Any, ...], d_leaving: Ref, d_initial: Ref, **smem: Ref
+    ) -> None:
         operands, d_y, starting = inputs
         row, head = unit.row, unit.head
 

@@ -14,7 +14,21 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from ...common import patches
-from ...common.mosaic import TILE, Ref, broadcast_per_column, load_direct, bf16, f16, f32, index, load, operand_buffer, per_column, per_row, zeros
+from ...common.mosaic import (
+    TILE,
+    Ref,
+    bf16,
+    broadcast_per_column,
+    f16,
+    f32,
+    index,
+    load,
+    load_direct,
+    operand_buffer,
+    per_column,
+    per_row,
+    zeros,
+)
 from ..operands import ScanLayout
 from ..tables import CHUNK, CROSS, ELAPSED, SOURCE
 

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 

@@ -27,7 +27,9 @@ def run(block: Block) -> None:
 
     def fetch_gate(index: Array | int) -> None:
         sources = {"z": block.inputs.projection, "y": block.inputs.y}
-        mosaic.fetch(smem["gate_loaded"], *((block.window(array, index), smem[name]) for name, array in sources.items()))
+        mosaic.fetch(
+            smem["gate_loaded"], *((block.window(array, index), smem[name]) for name, array in sources.items())
+        )
 
     if gates:
         fetch_gate(0)

@@ -9,7 +9,6 @@ A pair's gradient is summed both ways from the same number, so the pairs that li
 in the gradient of its decay.
 """
 
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu

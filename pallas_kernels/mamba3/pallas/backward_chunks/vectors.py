@@ -27,7 +27,6 @@ from ..tiles import ANGLES, HALF, STILL, TURNING
 from .block import SCALE, STEP, Block
 
 
-
 def run(block: Block, side: Array) -> None:
     smem, is_key = block.smem, side == KEY
 
@@ -56,7 +55,9 @@ def run(block: Block, side: Array) -> None:
                 total: Array = mosaic.multiply(Sum([(d_scores, smem["vectors"].at[1 - side, :, half])], start))[0]
                 return total
 
-            total: Array = lax.cond(is_key, lambda: by(smem["d_scores"]), lambda: by(smem["d_scores"].transpose((1, 0))))
+            total: Array = lax.cond(
+                is_key, lambda: by(smem["d_scores"]), lambda: by(smem["d_scores"].transpose((1, 0)))
+            )
             return total
 
         plgpu.barrier_arrive(smem["made"])
