@@ -30,6 +30,7 @@ def test_fp8_needs_bfloat16_and_no_earlier_run_has_it():
     assert from_dict(stored).matmul == "bfloat16"
 
 
+@pytest.mark.gpu
 def test_a_run_learns_resumes_bit_for_bit_and_validates_in_bfloat16(micro_corpus, tmp_path):
     config = micro_config(micro_corpus, tmp_path, dtype="bfloat16", matmul="fp8", no_htm=True, steps=10)
     summary = hydra_jax.train(config)
