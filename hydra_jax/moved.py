@@ -21,7 +21,6 @@ def _renamed(module: str, names: str) -> dict[str, str]:
 
 _H, _K = "hydra_jax.", "pallas_kernels."
 MODULES = {
-    f"{_K}mamba3.pallas.backward_states": f"{_K}mamba3.pallas.states",
     **_moved(_H, _H, "errors=base.errors console=base.console compilation=runtime.compilation"),
     **_moved(_H, _H, "conversion=storage.conversion mesh.request=config.mesh training.loop=training.trainer"),
     **_moved(_H, f"{_H}config.", "config_checks=checks config_limits=limits model_config=model htm_config=htm"),

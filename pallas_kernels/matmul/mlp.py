@@ -11,7 +11,7 @@ from pallas_kernels.backends import Backend
 from pallas_kernels.common import mosaic, patches
 from pallas_kernels.common.mosaic import Ref, bf16
 from pallas_kernels.matmul.fp8 import mlp as fp8_mlp
-from pallas_kernels.matmul.fp8.scaled import Normed
+from pallas_kernels.matmul.fp8.scaled import Normed, checked
 from pallas_kernels.matmul.gating import HALF, values_beside_gates
 from pallas_kernels.matmul.pipeline import COLUMNS, PIECE, Block, Shape, piece
 from pallas_kernels.matmul.plain import matmul
@@ -34,7 +34,7 @@ def gated_mlp(
         shapes = f"{x.shape}, {up.shape} and {down.shape}"
         raise ValueError(f"x, up and down must be [..., width], [width, 2 * hidden] and [hidden, width], not {shapes}")
     if fp8 is not None:
-        return fp8_mlp.gated_mlp(x.reshape(-1, x.shape[-1]), up, down, fp8.checked(x), backend).reshape(x.shape)
+        return fp8_mlp.gated_mlp(x.reshape(-1, x.shape[-1]), up, down, checked(fp8, x), backend).reshape(x.shape)
     if Shape(math.prod(x.shape[:-1]), *down.shape).uses_kernel("the gated MLP", backend, x, up, down):
         return _pallas(x.reshape(-1, x.shape[-1]), up, down).reshape(x.shape)
     return _plain(x, up, down, backend)

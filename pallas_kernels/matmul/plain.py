@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.matmul.fp8.linear import project
-from pallas_kernels.matmul.fp8.scaled import Normed
+from pallas_kernels.matmul.fp8.scaled import Normed, checked
 
 
 def matmul(
@@ -19,12 +19,13 @@ def matmul(
 ) -> Float[Array, "*tokens outputs"]:
     """`x @ weight`, or `x @ weight.T`, with the weight rounded to the dtype of `x`. So is the result, or to `dtype`.
 
-    With `fp8`, which names the norm that made `x`, both factors are rounded to 8 bits. The gradients' factors are not.
+    With `fp8`, which names the norm that made `x`, both factors are rounded to 8 bits, and the result to bfloat16
+    whatever the `dtype`. The gradients' factors are not.
     """
     if fp8 is not None:
         matrix = (weight.T if transposed else weight).astype(x.dtype)
-        y: Array = project(x.reshape(-1, x.shape[-1]), matrix, fp8.checked(x))
-        return y.reshape(*x.shape[:-1], -1).astype(dtype or x.dtype)
+        y: Array = project(x.reshape(-1, x.shape[-1]), matrix, checked(fp8, x))
+        return y.reshape(*x.shape[:-1], matrix.shape[1]).astype(dtype or x.dtype)
     axes = ((x.ndim - 1,), (int(transposed),)), ((), ())
     return lax.dot_general(x, weight.astype(x.dtype), axes, precision(x), dtype or x.dtype)
 

@@ -69,6 +69,20 @@ def test_the_mlp_is_as_accurate_at_any_scale(weight, gradient):
     assert max(errors) < np.sqrt(9 * FINE**2 + WIDE**2)
 
 
+def test_one_outsized_channel_leaves_the_others_their_digits():
+    scale, x, up, down, d_y = mlp_operands(128, 768, 256)
+    up[:, [3, 259]] *= 16
+    down[3] /= 256
+    ours, right = (program(scale, x, up, down, d_y) for program in (mlp("xla"), exact_mlp))
+    assert error(ours[0], right[0]) < np.sqrt(9 * FINE**2 + WIDE**2)
+    assert all(np.isfinite(np.float32(each)).all() for each in mlp("xla")(scale, x, 0 * up, down, d_y))
+
+
+def test_fp8_takes_no_flag_for_its_norm():
+    with pytest.raises(ValueError, match=r"fp8 must be Normed\(scale\)"):
+        matmul.matmul(jnp.ones((2, 4), jnp.bfloat16), jnp.ones((4, 4)), fp8=True)
+
+
 def test_the_mlp_clips_nothing_when_a_token_lines_up_with_the_weights():
     scale, x, up, down, d_y = mlp_operands(128, 128, 256)
     x[0], up[:, 0], up[:, 256], down[0], d_y[0] = scale, 0.25 * scale, 0.25 * scale, 0.25, 1e-5

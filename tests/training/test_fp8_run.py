@@ -1,6 +1,7 @@
 """`--matmul fp8`, from the flag to a resumed run."""
 
 import dataclasses
+import re
 import shutil
 
 import jax
@@ -15,6 +16,7 @@ from hydra_jax.config import from_dict
 from hydra_jax.data import open_corpus
 from hydra_jax.model.abstract import weights_of
 from hydra_jax.runtime.sharding import Placement
+from hydra_jax.storage import run_folder
 from hydra_jax.training import dry_run, precision
 from hydra_jax.training.step import compile_step, initial_state, trace_step
 from hydra_jax.training.validation import validate
@@ -28,6 +30,11 @@ def test_fp8_needs_bfloat16_and_no_earlier_run_has_it():
     assert from_dict(stored).matmul == "fp8"
     del stored["matmul"]
     assert from_dict(stored).matmul == "bfloat16"
+
+
+def test_a_resume_must_keep_the_format(tmp_path):
+    with pytest.raises(HydraError, match="--matmul was fp8, is bfloat16"):
+        run_folder.check_resumable(hydra_jax.preset("base", matmul="fp8"), hydra_jax.preset("base"), tmp_path)
 
 
 @pytest.mark.gpu
@@ -81,7 +88,7 @@ def test_a_hybrid_with_its_memories_takes_the_fp8_kernels_on_a_mesh():
         assert {choice.name for choice in precision.fp8_backends(config, 4).values()} == {"pallas"}
         assert {choice.name for choice in precision.fp8_backends(config, 16).values()} == {"xla"}  # 64 tokens each.
     for kernel in ("fp8_head", "fp8_head_again", "fp8_up_swiglu", "fp8_gate_gradient", "round_both_ways"):
-        assert kernel in program
+        assert re.search(rf"{kernel}\b", program)
 
 
 def test_a_dry_run_names_the_emulation_and_counts_less_memory_kept():

@@ -143,7 +143,7 @@ def pair_weights(scalars: Ref, mask: list[Array], *, transposed: bool = False) -
 
 
 def gate(z: Array) -> tuple[Array, Array]:
-    """silu(z), and its derivative over itself. z is nudged off zero, so that y always tells what was gated."""
+    """silu(z), and its derivative over itself. z is nudged off zero, where that ratio is infinite."""
     half = z * 0.5 + NUDGE
     tanh = jnp.tanh(half)
     return half + half * tanh, 0.5 * (patches.reciprocal(half) - tanh) + 0.5

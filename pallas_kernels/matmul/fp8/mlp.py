@@ -14,12 +14,24 @@ from pallas_kernels.backends import Backend
 from pallas_kernels.common import mosaic
 from pallas_kernels.common.mosaic import Ref, f32
 from pallas_kernels.matmul.fp8.cast import rounded_both_ways
-from pallas_kernels.matmul.fp8.scaled import FINE, WIDE, Normed, Scaled, longest_row, product, rounded, unit_for
+from pallas_kernels.matmul.fp8.scaled import (
+    FINE,
+    LEAST_UNIT,
+    MOST,
+    WIDE,
+    Normed,
+    Scaled,
+    longest_row,
+    product,
+    rounded,
+    unit_for,
+)
 from pallas_kernels.matmul.fp8.support import uses_kernels
 from pallas_kernels.matmul.gating import HALF, values_beside_gates
 from pallas_kernels.matmul.pipeline import COLUMNS, PIECE, Block, Shape, piece
 
 STEEPEST = 1.1  # The greatest slope of silu.
+OUTSIZED = 3  # Times the mean bound of a channel.
 
 
 class _Saved(NamedTuple):
@@ -36,7 +48,23 @@ def gated_mlp(
     x: Float[Array, "tokens width"], up: Array, down: Array, normed: Normed, backend: Backend
 ) -> Float[Array, "tokens width"]:
     fused = uses_kernels("the FP8 gated MLP", backend, Shape(len(x), *down.shape), x.dtype)
-    return _mlp(fused, x, up.astype(x.dtype), down.astype(x.dtype), normed)
+    return _mlp(fused, x, *_levelled(up.astype(x.dtype), down.astype(x.dtype), normed), normed)
+
+
+def _reach(up: Array, normed: Normed) -> Float[Array, " 2*hidden"]:
+    """The most that each value and gate can be: a product of two vectors is at most that of their norms."""
+    return jnp.sqrt(len(up) * jnp.square(normed.scale[:, None] * up.astype(f32)).sum(axis=0))
+
+
+def _levelled(up: Array, down: Array, normed: Normed) -> tuple[Array, Array]:
+    """The same MLP, with a power of two moved from each outsized channel's value to its row of `down`.
+
+    All channels share one unit, in which a single such channel would leave the others no digits.
+    """
+    bounds = _reach(jax.lax.stop_gradient(up), normed).reshape(2, -1).prod(axis=0)
+    excess = bounds / jnp.maximum(OUTSIZED * bounds.mean(), LEAST_UNIT)
+    moved = jnp.maximum(unit_for(MOST[FINE] * excess), 1).astype(up.dtype)
+    return up / jnp.concatenate([moved, jnp.ones_like(moved)])[None], down * moved[:, None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -45,8 +73,7 @@ def _mlp(fused: bool, x: Array, up: Array, down: Array, normed: Normed) -> Array
 
 
 def _forward(fused: bool, x: Array, up: Array, down: Array, normed: Normed) -> tuple[Array, _Saved]:
-    # A product of two vectors is at most that of their norms.
-    reach = jnp.sqrt(len(up) * jnp.square(normed.scale[:, None] * up.astype(f32)).sum(axis=0))
+    reach = _reach(up, normed)
     units = unit_for(reach.max()), unit_for(reach.reshape(2, -1).prod(axis=0).max())
     plain_x, turned_x = _both_ways(fused, x, normed.unit)
     down_norm = longest_row(down)

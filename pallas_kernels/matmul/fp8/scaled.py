@@ -45,13 +45,16 @@ class Normed(NamedTuple):
     def unit(self) -> Float[Array, ""]:
         return unit_for(math.sqrt(len(self.scale)) * largest(self.scale))
 
-    def checked(self, x: Array) -> Self:
-        """Itself, as a constant, if it can describe `x`."""
-        if self.scale.shape != x.shape[-1:]:
-            raise ValueError(f"the norm's scale must have shape {x.shape[-1:]}, but has {self.scale.shape}")
-        if x.dtype != bf16:
-            raise ValueError(f"FP8 matmuls take bfloat16 activations, not {x.dtype}")
-        return self._replace(scale=lax.stop_gradient(self.scale))
+
+def checked(normed: Normed, x: Array) -> Normed:
+    """`normed` as a constant, if it can describe `x`."""
+    if not isinstance(normed, Normed):
+        raise ValueError(f"fp8 must be Normed(scale), with the scale of the norm that made x, not {normed!r}")
+    if normed.scale.shape != x.shape[-1:]:
+        raise ValueError(f"the norm's scale must have shape {x.shape[-1:]}, but has {normed.scale.shape}")
+    if x.dtype != bf16:
+        raise ValueError(f"FP8 matmuls take bfloat16 activations, not {x.dtype}")
+    return normed._replace(scale=lax.stop_gradient(normed.scale))
 
 
 def unit_for(bound: Float[Array, ""], dtype: DTypeLike = FINE) -> Float[Array, ""]:

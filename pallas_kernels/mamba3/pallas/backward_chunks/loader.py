@@ -1,6 +1,6 @@
 """The warpgroup that fetches each head's operands, one head ahead of the others, and takes `d_y` through the gate.
 
-It never needs the output before the gate: that is y over the gate, and the gate is never zero (`tiles.gate`).
+It never needs the output before the gate: z's gradient is `d_y` times y times the gate's relative slope.
 """
 
 import jax.numpy as jnp
