@@ -21,11 +21,11 @@ class Crossings(NamedTuple):
     write: PerToken  # From a token's x to the state after the chunk.
 
 
-def split(per_token: Array, size: int, fill: int = 0) -> Array:
-    """[rows, length, ...] to [rows, chunks, size, ...]. `fill` ends the last chunk: zeros neither decay nor turn."""
+def split(per_token: Array, size: int) -> Array:
+    """[rows, length, ...] to [rows, chunks, size, ...]. Zeros fill the last chunk: they neither decay nor turn."""
     rows, length, *rest = per_token.shape
     padding = [(0, 0), (0, -length % size), *[(0, 0)] * len(rest)]
-    return reshape(jnp.pad(per_token, padding, constant_values=fill), rows, -(-length // size), size, *rest)
+    return reshape(jnp.pad(per_token, padding), rows, -(-length // size), size, *rest)
 
 
 def split_by_head(per_token: Array, size: int) -> Array:

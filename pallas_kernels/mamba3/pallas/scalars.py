@@ -183,7 +183,7 @@ def scalar_gradients(
         grid={"row": rows, "chunk": chunks},
         params=mosaic.PRECISE_PARAMS,
     )((projection, weights.dt_bias, bounds, overlap, scalars, row_sums, d_speed))
-    return d_overlap, d_weights.sum(axis=(0, 1))[:, :heads]
+    return d_overlap, jnp.stack([d_weights[:, :, which, :heads].sum(axis=(0, 1)) for which in range(2)])
 
 
 def _buffers(heads: int, count: int) -> dict[str, Ref]:

@@ -19,7 +19,6 @@ from jaxtyping import Array, Float, Int
 
 from ...common import mosaic
 from ...common.mosaic import Ref, f32
-from .. import chunks
 from ..operands import Ssm
 from ..tables import CHUNK, READ, Operands
 from ..terms import wrap
@@ -54,14 +53,16 @@ def make_segments(operands: Operands) -> Segments | None:
         return None
 
     def split(per_chunk: Array, fill: int) -> Array:
-        return chunks.split(per_chunk, size, fill)
+        """XLA fuses a lookup into the sum after it, where padding would be a launch of its own."""
+        places = jnp.arange(-(-total // size) * size).reshape(-1, size)
+        return per_chunk.at[:, places].get(mode="fill", fill_value=fill)
 
     index = jnp.arange(size, dtype=jnp.int32)[None, None]
     is_cut = split(operands.bounds[:, :, tiles.CONTINUES, CHUNK - 1] == 0, False)
     reach = size - jnp.where(is_cut, index, 0).max(axis=2), jnp.where(is_cut, index + 1, size).min(axis=2)
     return Segments(
         decay=split(operands.tables.scalars[..., READ, CHUNK - 1], 1).prod(axis=2),
-        turns=wrap(split(operands.angles.turns, 0).sum(axis=2)),
+        turns=split(operands.angles.turns, 0).sum(axis=2),
         reach=jnp.stack(reach, axis=2),
     )
 
@@ -150,7 +151,7 @@ def fold(
             states[row, segment, head, :, columns[0]], states[row, segment, head, :, columns[1]] = real, imaginary
             if step is not None:
                 turn, factor, *part = step
-                radians = turn * jnp.where(half == 0, math.tau if backwards else -math.tau, 0.0)
+                radians = wrap(turn) * jnp.where(half == 0, math.tau if backwards else -math.tau, 0.0)
                 cos, sin = (mosaic.broadcast_per_column(x * factor) for x in tiles.cos_sin(radians, f32))
                 real, imaginary = real * cos - imaginary * sin + part[0], real * sin + imaginary * cos + part[1]
 

@@ -116,7 +116,7 @@ def vector_gradients(
     parts = (x.reshape(math.gcd(rows * chunks, PARTS), -1, x.shape[-1]) for x in (d_overlap.astype(bf16), vectors))
     with_vectors = lax.optimization_barrier(jnp.einsum("pth,ptn->phn", *parts, preferred_element_type=f32)).sum(axis=0)
     of_other = with_vectors.reshape(biases.shape) + d_overlap.sum(axis=(0, 1, 2))[:, None, None] * biases
-    return d_scales.sum(axis=(0, 1)), of_other[:, ::-1]
+    return jnp.stack([d_scales[:, :, side].sum(axis=(0, 1)) for side in (KEY, QUERY)]), of_other[:, ::-1]
 
 
 def _raw(projection: Ref, row: Array, chunk: Array, side: Array | int, layout: ScanLayout) -> Ref:
