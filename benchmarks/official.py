@@ -20,6 +20,7 @@ H200_WINNERS = [
     ("angle_dt", "angle_dt_fwd_kernel", 2, 3, None, {}),
     ("angle_dt", "angle_dt_bwd_kernel", 2, 3, None, {}),
 ]
+MIMO_BUILDERS = [("_fwd", "mamba_mimo_fwd"), ("_bwd", "mamba_mimo_bwd_fwd"), ("_bwd", "mamba_mimo_bwd_bwd")]
 
 
 def load(source: Path, *, autotune: bool):
@@ -44,8 +45,25 @@ def load_mimo(rank):
     """After `load`, the TileLang scan at its recommended chunk size. Its first call compiles for minutes."""
     if not importlib.util.find_spec("tilelang"):
         sys.exit("the official MIMO kernels need TileLang: pip install tilelang==0.1.8")
-    scan = importlib.import_module("mamba_ssm.ops.tilelang.mamba3.mamba3_mimo").mamba3_mimo
-    return functools.partial(scan, chunk_size=64 // rank, rotary_dim_divisor=4, dtype=torch.bfloat16)
+
+    def module(suffix):
+        return importlib.import_module(f"mamba_ssm.ops.tilelang.mamba3.mamba3_mimo{suffix}")
+
+    for suffix, name in MIMO_BUILDERS:
+        setattr(module(suffix), name, _remembering(getattr(module(suffix), name)))
+    return functools.partial(module("").mamba3_mimo, chunk_size=64 // rank, rotary_dim_divisor=4, dtype=torch.bfloat16)
+
+
+def _remembering(build):
+    """The official code traces each kernel again at every call, which takes far longer than the kernel runs."""
+    kernels = {}
+
+    def built(*arguments, **options):
+        if (key := repr((arguments, options))) not in kernels:  # Its symbolic sizes are equal only by name.
+            kernels[key] = build(*arguments, **options)
+        return kernels[key]
+
+    return built
 
 
 def operands(projection, weights, layout):

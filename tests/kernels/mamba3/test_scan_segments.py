@@ -48,7 +48,8 @@ def test_states_cross_whole_segments_and_stop_at_documents_interpreted(monkeypat
 def test_values_and_gradients(case):
     slots = case.length * case.layout.rank
     assert size_for(case.rows, slots, case.layout.heads) < slots / 3
-    check("pallas", case, jnp.bfloat16)
+    # Three heads' gradient of dt_bias is three numbers, which may be near zero, so several draws are judged together.
+    check("pallas", case, jnp.bfloat16, draws=4 if case.layout.heads == 3 else 1)
 
 
 @pytest.mark.gpu
