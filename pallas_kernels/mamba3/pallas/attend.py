@@ -69,7 +69,7 @@ def attend(
 
 type Results = tuple[Array, Array | None]
 type Inputs = tuple[Projection, Tables, Bounds, Array | None, Ssm | None]
-type Residuals = tuple[Operands, Segments | None, Array | None, Array | None, Array | None]
+type Residuals = tuple[Operands, Segments | None, Array | None, Array | None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
@@ -87,12 +87,12 @@ def _forward(
     y, final, entering = forward(
         operands, segments, initial, layout, keep_final=keep_final, keep_entering=keep_entering
     )
-    return (y, final), (operands, segments, y if is_plain(layout) else None, entering, initial)
+    return (y, final), (operands, segments, entering, initial)
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def _backward(layout: ScanLayout, residuals: Residuals, cotangents: Results) -> tuple[Any]:
-    operands, segments, y, entering, initial = residuals
+def _backward(layout: ScanLayout, residuals: tuple[Residuals, Array | None], cotangents: Results) -> tuple[Any]:
+    (operands, segments, entering, initial), y = residuals
     assert entering is not None
     # The final state acts as one more query after the last token, so the chunks' angles get no gradient from its turn.
     d_y, d_final = cotangents
@@ -115,4 +115,10 @@ def _from_slots(
     return jax.vjp(to_slots, operands.projection, operands.mimo_x)[1](d_x.astype(jnp.float32))
 
 
-_kernels.defvjp(lambda *args: _forward(*args), lambda layout, _, *rest: _backward(layout, *rest))
+def _keeping_y(inputs: Inputs, layout: ScanLayout, keep_final: bool) -> tuple[Results, tuple[Residuals, Array | None]]:
+    """As a second result of the jitted function, y would count twice in a dry run."""
+    results, residuals = _forward(inputs, layout, keep_final)
+    return results, (residuals, results[0] if is_plain(layout) else None)
+
+
+_kernels.defvjp(_keeping_y, lambda layout, _, *rest: _backward(layout, *rest))

@@ -5,6 +5,7 @@ cover SISO with one group, whole chunks and no states, and `attend.py` covers th
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ def scan(projection: Projection, weights: ScanWeights, layout: ScanLayout, start
     return _kernels(projection, weights, make_bounds(chunks.document_numbers(starts, CHUNK)), layout)
 
 
-type Residuals = tuple[Operands, Segments | None, ScanWeights, Array, Array, Array | None]
+type Residuals = tuple[Operands, Segments | None, ScanWeights, Array, Array | None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -58,14 +59,14 @@ def _forward(
     operands = Operands(projection, tables, bounds, running_angles(tables, bounds))
     segments = make_segments(operands)
     y, _, entering = forward(operands, segments, None, layout, keep_final=False, keep_entering=keep_entering)
-    return y, (operands, segments, weights, overlap, y, entering)
+    return y, (operands, segments, weights, overlap, entering)
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def _backward(layout: ScanLayout, residuals: Residuals, d_y: Array) -> tuple[Array, ScanWeights, None]:
+def _backward(layout: ScanLayout, residuals: tuple[Residuals, Array], d_y: Array) -> tuple[Array, ScanWeights, None]:
     @jax.custom_batching.sequential_vmap  # Pallas cannot map a kernel that updates an array in place.
-    def gradients(residuals: Residuals, d_y: Array) -> tuple[Array, ScanWeights]:
-        operands, segments, weights, overlap, y, entering = residuals
+    def gradients(residuals: tuple[Residuals, Array], d_y: Array) -> tuple[Array, ScanWeights]:
+        (operands, segments, weights, overlap, entering), y = residuals
         projection, tables, bounds, *_ = operands
         assert entering is not None
         parked, _ = state_gradients(operands, segments, d_y, None, layout, keep_initial=False, park=True)
@@ -91,4 +92,10 @@ def _backward(layout: ScanLayout, residuals: Residuals, d_y: Array) -> tuple[Arr
     return d_projection, d_weights, None
 
 
-_kernels.defvjp(lambda *args: _forward(*args), _backward)
+def _keeping_y(*arguments: Any) -> tuple[Array, tuple[Residuals, Array]]:
+    """As a second result of the jitted function, y would count twice in a dry run."""
+    y, residuals = _forward(*arguments)
+    return y, (residuals, y)
+
+
+_kernels.defvjp(_keeping_y, _backward)

@@ -132,6 +132,15 @@ def test_only_a_call_without_states_is_fused(states):
     assert ("mamba3_scalars" in str(program)) != states
 
 
+@pytest.mark.parametrize("length", [128, 120])
+def test_y_is_kept_once_with_the_projection_after_it(length):
+    (projection, weights, _), _ = Case(LAYOUT, 1, length).inputs(jnp.bfloat16)
+    layer = jax.jit(lambda projection, matrix: backend_scan("pallas")(projection, weights, LAYOUT)[0] @ matrix)
+    with pretend_hopper():
+        kept = jax.eval_shape(lambda: jax.vjp(layer, projection, jnp.ones((512, 8), jnp.bfloat16))[1])
+    assert [leaf.shape for leaf in jax.tree.leaves(kept)].count((1, length, 512)) == 1
+
+
 def test_it_lowers_for_hopper_under_vmap_and_remat():
     operands, starts = Case(LAYOUT, 2, 128, starts=(9,)).inputs(jnp.bfloat16)
     program = jax.jit(values_and_gradients, static_argnums=(0, 1))
