@@ -87,18 +87,23 @@ def from_ranks(ranks: Mapping[bytes, int], pattern: str, bos: str, bos_id: int) 
 
 
 def with_special(definition: dict[str, Any], tokens: Mapping[str, int]) -> dict[str, Any]:
-    """A definition in which these tokens are special, and have these ids.
+    """A definition in which these tokens are special, and have these ids, in place of any that had them.
 
     The library numbers added tokens on from the vocabulary's count, whatever ids the file gives them. So they go in the
     vocabulary too, which may have gaps, unless that would renumber an added token that is outside it.
     """
     model, added = definition["model"], definition.get("added_tokens") or []
-    if isinstance(model["vocab"], dict) and all(token["content"] in model["vocab"] for token in added):
-        model = model | {"vocab": model["vocab"] | dict(tokens)}
+    vocab, names = model["vocab"], {i: token for token, i in tokens.items()}
+    if isinstance(vocab, dict):
+        is_whole = all(token["content"] in vocab for token in added)
+        vocab = {names.get(i, token): i for token, i in vocab.items()} | (dict(tokens) if is_whole else {})
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
-    added = [token for token in added if token["content"] not in tokens]
+    added = [token for token in added if token["content"] not in tokens and token["id"] not in names]
     added += [{"id": i, "content": token} | flags for token, i in tokens.items()]
-    return definition | {"model": model, "added_tokens": sorted(added, key=lambda token: token["id"])}
+    return definition | {
+        "model": model | {"vocab": vocab},
+        "added_tokens": sorted(added, key=lambda token: token["id"]),
+    }
 
 
 def _last_merge(token: bytes, ranks: Mapping[bytes, int]) -> list[bytes]:

@@ -46,6 +46,7 @@ class Pretrained:
 
         vocabulary = definition["model"]["vocab"]
         ids = vocabulary if isinstance(vocabulary, dict) else {token: i for i, (token, _) in enumerate(vocabulary)}
+        self.needs_every_byte = ids is not vocabulary or bool(definition["model"].get("byte_fallback"))
         added = definition.get("added_tokens") or []
         pieces = _byte_level_pieces(ids, added) if byte_level else _fallback_pieces(ids, added, _space(definition))
         # Text needs the byte tokens, even where a file marks them as special.

@@ -81,8 +81,11 @@ def with_tokenizer(files: list[DataFile], given: Callable[[], Tokenizer | None])
 
 def check_fits(stored: Tokenizer, tokenizer: Tokenizer, name: str) -> None:
     """Stored ids must mean the same to the tokenizer of a run, which may have gained role markers since."""
-    same = tokenizer.bos_id == stored.bos_id and tokenizer.pieces[: stored.vocab_size] == stored.pieces
-    if not (same or tokenizer.digest == stored.with_roles().digest):
+
+    def is_within(part: Tokenizer) -> bool:
+        return tokenizer.bos_id == part.bos_id and tokenizer.pieces[: part.vocab_size] == part.pieces
+
+    if not (is_within(stored) or is_within(stored.with_roles())):
         raise DataError(
             f"{name} holds the tokens of another tokenizer than this run's. Use the tokenizer stored there, or "
             "store the text again with `tokenize --tokenizer`, which also takes a run's folder."

@@ -1,11 +1,12 @@
 """The tokenizer: a byte-level BPE trained by rustbpe and run by tiktoken, or an existing `tokenizer.json`."""
 
 import base64
+import itertools
 import json
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -31,6 +32,7 @@ MARKERS_FORMAT = 3  # Likewise only for one of ours with role markers.
 # A run of a million spaces overflows the regex engine in both libraries, and training is quadratic in a word's length.
 _ENCODE_CHARS = 1 << 16
 _TRAIN_CHARS = 1 << 12
+_NOT_IN_UTF8 = range(0xF5, 0x100)
 # The start of rustbpe's pattern. In one group with no possessives it matches the same, and faster: as one automaton.
 _WORDS = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]"
 
@@ -135,20 +137,28 @@ class Tokenizer:
             raise DataError(f"{name} is not a usable tokenizer: {cause}.") from error
 
     def with_roles(self) -> Self:
-        """This tokenizer with role markers: its own, or else new special tokens after its last id."""
+        """This tokenizer with role markers: its own, or else special tokens at ids that no text has."""
         if self.markup is not None:
             return self
+        markers = dict(zip(OWN.markers, self._free_ids(), strict=False))
         if isinstance(self._engine, _Tiktoken):
-            return type(self)(self._stored | {"format": MARKERS_FORMAT, "markers": OWN.markers})
+            return type(self)(self._stored | {"format": MARKERS_FORMAT, "markers": markers})
         definition = self._stored["tokenizer"]
         added = {token["content"]: token["id"] for token in definition.get("added_tokens") or []}
         if markup := markup_among(added, self.bos_id):  # The file has them, but as text.
             markers = {marker: added[marker] for marker in markup.markers}
-        else:
-            markers = {} if self.bos_id in self.special_ids.values() else {BOS: self.bos_id}
-            markers |= {marker: i for i, marker in enumerate(OWN.markers, self.vocab_size)}
+        elif self.bos_id not in self.special_ids.values():
+            markers[BOS] = self.bos_id
         stored = {"format": DECLARED_FORMAT, "tokenizer": with_special(definition, markers)}
         return type(self)({"declared": {}} | self._stored | stored)
+
+    def _free_ids(self) -> Iterator[int]:
+        """Those of bytes that UTF-8 never uses, which a trained model gives up at no cost, and then new ones."""
+        if not self._engine.needs_every_byte:
+            merged = set(b"".join(piece for piece in self.pieces if len(piece) > 1))
+            unused = {bytes([byte]) for byte in _NOT_IN_UTF8 if byte not in merged}
+            yield from (i for i, piece in enumerate(self.pieces) if piece in unused)
+        yield from itertools.count(self.vocab_size)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one JSON file. A crash leaves the old file or the new one, never a part."""
@@ -210,12 +220,16 @@ class Tokenizer:
 
 
 class _Tiktoken:
+    needs_every_byte = False
+
     def __init__(self, stored: dict[str, Any]) -> None:
         tokens = [base64.b64decode(token) for token in stored["tokens"]]
         self.bos_id = self.eos_id = int(stored["size"]) - 1
-        self._markers = {marker: i for i, marker in enumerate(stored.get("markers", ()), stored["size"])}
+        self._markers = dict[str, int](stored.get("markers", {}))
         self.special = {BOS: self.bos_id} | self._markers
-        self.pieces = tokens + [b""] * (stored["size"] + len(self._markers) - len(tokens))
+        self.pieces = tokens + [b""] * (stored["size"] - len(tokens))
+        for i in self._markers.values():
+            self.pieces[i] = b""
         self._pattern, self._ranks = stored["pattern"], {token: rank for rank, token in enumerate(tokens)}
         self._local = threading.local()  # Threads that share an encoding contend for its regex's scratch space.
 

@@ -27,7 +27,6 @@ from .files import DataFile
 from .names import TOKEN_BLEND, TOKEN_INDEX
 from .packing import conversation_tokens, text_tokens
 from .readers import open_reader
-from .roles import OWN
 from .source import Source
 from .token_files import write_shard
 from .token_folder import TOKENIZER, Index, Shard
@@ -151,7 +150,7 @@ def _learnt(corpus: Corpus, vocab_size: int | None, stored: Path | None, say: Ca
         return tokenizer
     size = VOCAB_SIZE if vocab_size is None else vocab_size
     say(f"tokenizer: learning {size:,} ids from the data")
-    return make_tokenizer(corpus, size - len(OWN.markers) * corpus.has_conversations)
+    return make_tokenizer(corpus, size)
 
 
 def _lay_out(corpus: Corpus, tokenizer: Tokenizer, folder: Path) -> list[tuple[Path, Index]]:

@@ -9,21 +9,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hydra_jax import htm, model
 from hydra_jax.base.errors import HydraError
-from hydra_jax.config import Config, differences, from_dict, own
+from hydra_jax.config import Config, differences, from_dict
 from hydra_jax.config.checks import flag
 from hydra_jax.config.earlier import DEFAULTS, with_defaults_of
 from hydra_jax.data import Corpus, Tokenizer, make_tokenizer, open_corpus
 from hydra_jax.data.chat import markup_of
-from hydra_jax.data.roles import OWN
 from hydra_jax.htm.switch import htm_of
-from hydra_jax.model.abstract import abstract_model
-from hydra_jax.model.language_model import INPUT_MEMORIES
 from hydra_jax.reporting.display import Display, backend_lines
 from hydra_jax.runtime.hosts import Hosts
-from hydra_jax.runtime.sharding import WHOLE, Placement
-from hydra_jax.storage import checkpoint_folder, checkpoints, model_folder, model_path, run_folder
+from hydra_jax.runtime.sharding import Placement
+from hydra_jax.storage import checkpoint_folder, checkpoints, run_folder
 from hydra_jax.storage.run_folder import Record
-from hydra_jax.training import budget, fine_tuning, growth, own_parts, precision
+from hydra_jax.training import budget, fine_tuning, growth, init_from, own_parts, precision
 from hydra_jax.training.step import TrainState, initial_state, state_shapes
 from pallas_kernels.backends import Choice
 
@@ -97,30 +94,15 @@ def starting_state(run: Run, placement: Placement) -> tuple[TrainState, htm.HtmS
     state = initial_state(config, placement, silent_memories=run.source is not None)
     if run.source is None:
         return state, None
-    if model_folder.is_model_folder(run.source):  # An import has no memories, and keeps the new ones.
-        stored = model_folder.read(run.source, own.code_of(config.model.mixer))
-        given, memory = {name: part for name, part in stored.weights.items() if name in state.weights}, None
-    else:
-        source = run.source.parents[1], int(run.source.name)
-        earlier = _with_vocabulary(config, checkpoints.load_record(*source).config.model.vocab_size)
-        memory = checkpoints.load_memory(*source, earlier, placement)
-        if earlier.model.vocab_size == config.model.vocab_size:
-            return state._replace(weights=checkpoints.load_model(*source, config, placement)[0]), memory
-        given = checkpoints.load(*source, {"weights": placement.shapes(abstract_model(earlier).shapes, WHOLE)})[
-            "weights"
-        ]
-        if memory is not None and run.retina is not None:
-            memory = placement.put(growth.grown_memory(memory, memory.codes, run.retina))
-    given = growth.grown_weights(given, config, run.tokenizer)
-    specs = placement.specs(given, abstract_model(config).large)
-    return state._replace(weights=state.weights | placement.put(given, specs)), memory
+    weights, memory = init_from.load(run.source, config, state.weights, run.retina, placement)
+    return state._replace(weights=weights), memory
 
 
 def new_memory(run: Run, placement: Placement) -> htm.HtmState | None:
     """An untrained pooler. Fine-tuning begins with an export's own codes, so that it predicts as the export does."""
     memory = htm_of(run.config).initial_state(run.retina and run.retina.fingerprints, run.config.seed)
     if memory and run.retina and run.source and run.is_fine_tuning:
-        codes = model_folder.read(run.source, own.code_of(run.config.model.mixer)).codes
+        codes = init_from.read_model_folder(run.source, run.config).codes
         memory = memory if codes is None else growth.grown_memory(memory, codes, run.retina)
     return placement.put(memory)
 
@@ -148,58 +130,37 @@ def _load_tasks(config: Config, display: Display) -> "Suite | None":
 
 
 def _begin(config: Config, folder: Path, devices: int, display: Display, holds: ExitStack) -> Run:
-    source = tokenizer = retina = given = None
-    if config.init_from is not None:
-        asked, source = config, model_path.fetch_for_run(config.init_from, folder, holds)
-        if model_folder.is_model_folder(source):
-            given = model_folder.read(source, own.code_of(config.model.mixer))
-            shape = dataclasses.replace(config, model=given.model, htm=given.branch or config.htm)
-            if given.has_memory:
-                shape = dataclasses.replace(shape, memory=dataclasses.replace(given.memories, htm=bool(given.branch)))
-            if given.weights.keys() & (INPUT_MEMORIES | {"pointer"}):  # Only the HTM can go at no cost to the rest.
-                shape = dataclasses.replace(shape, no_htm=False)
-            config = run_folder.inherit(shape, config, source)
-            if given.tokenizer is None and config.tokenizer is None:
-                raise HydraError(f"{source} has no tokenizer. Name the one that it was trained with in --tokenizer.")
-        else:
-            if config.tokenizer is not None:
-                raise HydraError("--init-from brings that run's tokenizer, so leave out --tokenizer")
-            origin, step = model_path.locate(source, ["optimizer"], holds)
-            source, earlier = checkpoint_folder.path_of(origin, step), checkpoints.load_record(origin, step)
-            config = run_folder.inherit(earlier.config, config, origin)
-            tokenizer = checkpoints.load_tokenizer(origin, step)
-            retina = _stored_retina(origin, earlier, tokenizer)
-        shown = config.init_from if "://" in str(config.init_from) else source
+    source = None if config.init_from is None else init_from.open_source(config, folder, holds)
+    if source is not None:
+        shown = config.init_from if "://" in str(config.init_from) else source.path
         display.note(f"starting from {shown}, with its model shape and tokenizer")
-        if taken := _changes(asked, config):
+        if taken := _changes(config, source.config):
             display.note(f"in place of the preset's values, it brings {taken}")
+        config = source.config
     _announce_backends(config, devices, display)
-    corpus = open_corpus(config, None, given.tokenizer if given else tokenizer)
+    corpus = open_corpus(config, None, source.tokenizer if source else None)
     display.note("\n".join(corpus.describe()))
-    if given is not None:
-        named = config.tokenizer is not None
-        tokenizer = (given.with_tokenizer(make_tokenizer(corpus, given.model.vocab_size)) if named else given).tokenizer
+    tokenizer, retina = (source.tokenizer_for(corpus), source.retina) if source else (None, None)
     if tokenizer is None:
         tokenizer = _new_tokenizer(config, corpus, display)
         if _has_own_tokenizer(config, corpus):
-            config = _with_vocabulary(config, tokenizer.vocab_size)
+            config = growth.with_vocabulary(config, tokenizer.vocab_size)
     if corpus.has_conversations and tokenizer.markup is None:
         tokenizer = tokenizer.with_roles()
-        config = _with_vocabulary(config, growth.vocabulary_for(config, tokenizer.vocab_size))
+        config = growth.with_vocabulary(config, max(config.model.vocab_size, tokenizer.vocab_size))
         retina = retina and growth.grown_retina(retina, config.model.vocab_size, tokenizer)
-        display.note(f"the tokenizer gains role markers, and the model has {config.model.vocab_size:,} ids")
+        display.note("the tokenizer gains role markers")
     if fine_tuning.applies(config, corpus):
         asked, config = config, fine_tuning.with_defaults(config, corpus, tokenizer)
         if chosen := _changes(asked, config):
             display.note(f"for fine-tuning, it takes {chosen}")
     retina = retina or _retina(config, corpus, tokenizer, display)
     record = Record(config, 0, corpus.identity, retina.digest if retina else None)
-    return Run(folder, record, corpus, tokenizer, retina, 0, source)
+    return Run(folder, record, corpus, tokenizer, retina, 0, source.path if source else None)
 
 
 def _new_tokenizer(config: Config, corpus: Corpus, display: Display) -> Tokenizer:
-    """One that is learnt leaves room in the vocabulary for any role markers."""
-    size = config.model.vocab_size - len(OWN.markers) * corpus.has_conversations
+    size = config.model.vocab_size
     origin = "stored with the data" if corpus.tokenizer is not None else f"learning {size:,} ids from the data"
     display.note(f"tokenizer: {config.tokenizer or origin}")
     return make_tokenizer(corpus, size)
@@ -221,7 +182,7 @@ def _resuming(config: Config, stored: Record, corpus: Corpus, folder: Path | Non
     """`config` with what the stored run has settled since it began."""
     size, is_tuning = stored.config.model.vocab_size, fine_tuning.applies(stored.config, corpus)
     if _has_own_tokenizer(config, corpus) or (is_tuning and growth.can_grow_to(config, size)):
-        config = _with_vocabulary(config, size)  # It may be padded past the tokenizer's.
+        config = growth.with_vocabulary(config, size)  # It may be padded past the tokenizer's.
     if is_tuning:
         config = fine_tuning.with_stored_defaults(config, stored.config)
     if stored.defaults < DEFAULTS:
@@ -251,7 +212,7 @@ def _resume(config: Config, folder: Path, done: int, devices: int, display: Disp
             rebuilt.save(path)
     steps = 0 if run_folder.BUDGET.intersection(differences(stored.config, config)) else stored.steps
     record = Record(config, steps, corpus.identity, stored.retina, stored.defaults)
-    return Run(folder, record, corpus, tokenizer, _stored_retina(folder, stored, tokenizer), done, None)
+    return Run(folder, record, corpus, tokenizer, init_from.stored_retina(folder, stored, tokenizer), done, None)
 
 
 def _store_resumed(run: Run, display: Display) -> None:
@@ -274,26 +235,12 @@ def _follow(folder: Path, record: Record, done: int, source: Path | None) -> Run
         raise HydraError(f"This host does not see the first host's {folder}. Give --out a folder that all hosts share.")
     tokenizer = Tokenizer.load(folder / run_folder.TOKENIZER)
     corpus = open_corpus(record.config, record.data, tokenizer)
-    return Run(folder, record, corpus, tokenizer, _stored_retina(folder, record, tokenizer), done, source)
-
-
-def _stored_retina(folder: Path, record: Record, tokenizer: Tokenizer) -> htm.Retina | None:
-    if record.retina is None:
-        return None
-    path = folder / run_folder.RETINA
-    retina = htm.Retina.load(path, tokenizer=tokenizer) if path.exists() else None
-    if retina is None or retina.digest != record.retina:
-        raise HydraError(f"{path} is missing, or is not the retina that this run learnt from. Restore the run's own.")
-    return retina
+    return Run(folder, record, corpus, tokenizer, init_from.stored_retina(folder, record, tokenizer), done, source)
 
 
 def _has_own_tokenizer(config: Config, corpus: Corpus) -> bool:
     """Whether one is named or stored with the data. Its size then overrules `--model.vocab-size`."""
     return config.tokenizer is not None or corpus.tokenizer is not None
-
-
-def _with_vocabulary(config: Config, size: int) -> Config:
-    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
 
 
 def _retina(config: Config, corpus: Corpus, tokenizer: Tokenizer, display: Display) -> htm.Retina | None:

@@ -72,7 +72,8 @@ def test_the_template_gives_the_same_ids_and_no_text_spells_a_marker(tokenizer, 
 
 
 def test_markers_change_no_other_id_and_survive_storing(tokenizer, tmp_path):
-    assert list(tokenizer.pieces[:300]) == list(OURS.pieces)
+    changed = [i for i, piece in enumerate(OURS.pieces) if tokenizer.pieces[i] != piece]
+    assert changed == ([0xF5, 0xF6, 0xF7, 0xF8] if tokenizer.markup == OWN else [])
     assert tokenizer.bos_id == OURS.bos_id
     assert tokenizer.with_roles() is tokenizer
     tokenizer.save(tmp_path / "own.json")
@@ -101,7 +102,7 @@ def test_a_stored_tokenizer_with_markers_opens_with_its_ids_and_digest():
     path = Path(__file__).with_name("stored") / "tokenizer-3.json"
     tokenizer = Tokenizer.load(path)
     assert tokenizer.digest == json.loads(path.read_text())["digest"]
-    assert encode_prompt(tokenizer, TALK[:2]) == [257, *b"Be brief.", 260, 258, *b"Hi", 260, 259]
+    assert encode_prompt(tokenizer, TALK[:2]) == [0xF5, *b"Be brief.", 0xF8, 0xF6, *b"Hi", 0xF8, 0xF7]
 
 
 def test_messages_as_other_tools_write_them():

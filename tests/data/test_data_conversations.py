@@ -52,7 +52,7 @@ def chats_in(batch):
     for tokens, weights in zip(batch.tokens.tolist(), batch.weights.tolist(), strict=True):
         edges = [0, *(i for i, token in enumerate(tokens) if token == BOS and i), len(tokens)]
         for low, high in pairwise(edges):
-            if max(tokens[low:high]) > BOS:
+            if END in tokens[low:high]:
                 assert tokens[low] == BOS and weights[high - 1 : high] in ([], [0])
                 targets = [tokens[i] for i in range(low + 1, high) if weights[i - 1]]
                 yield data.chat.decode_conversation(ROLES, tokens[low + 1 : high]), targets

@@ -202,3 +202,20 @@ def test_arguments_of_the_wrong_type_are_named(method, values, message):
 def test_ids_may_come_in_any_sequence():
     for ids in ((97, 98), iter([97, 98]), np.int32([97, 98]), list(np.uint8([97, 98])), [97.0, 98.0]):
         assert byte_tokenizer().decode(ids) == "ab"
+
+
+@pytest.mark.parametrize(
+    ("content", "ids"),
+    [
+        (fallback({"<s>": True}), [287, 288, 289, 290]),  # The library refuses byte fallback that lacks a byte.
+        (fallback({"<s>": True}, unigram=True), [287, 288, 289, 290]),
+        (byte_level({"<s>": True}), [0xF5, 0xF6, 0xF7, 0xF8]),
+        (byte_level({}, merges=[["õ", "ö"], ["÷", "ø"], ["ù", "ú"], ["û", "ü"]]), [0xFD, 0xFE, 0xFF, 261]),
+    ],
+)
+def test_role_markers_take_the_ids_of_bytes_that_no_text_or_merge_has(tmp_path, content, ids):
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+    plain = Tokenizer.from_pretrained(tmp_path)
+    tokenizer, text = plain.with_roles(), "a õ÷ÿ \U0010ffff <|turn:end|>"
+    assert [tokenizer.special_ids[marker] for marker in tokenizer.markup.markers] == ids
+    assert (tokenizer.bos_id, tokenizer.encode(text)) == (plain.bos_id, plain.encode(text))

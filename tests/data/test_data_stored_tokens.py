@@ -173,7 +173,7 @@ def test_a_blend_keeps_its_weights_and_conversations_their_targets(source, tmp_p
     blend = 'phases = [0, 0.5]\nsources."a/ \\"test\\"" = {path = "chat.jsonl", weight = [0, 1]}\n'
     (tmp_path / "mix.toml").write_text(blend + 'sources.web = {path = "text", weight = [1, 0]}')
     out = tmp_path / "out"
-    assert tokenize(tmp_path / "mix.toml", out).vocab_size == 261
+    assert tokenize(tmp_path / "mix.toml", out).vocab_size == 257
     stored = [text.conversation for text in inspection.training_documents(DataConfig(out)) if type(text) is not str]
     assert stored == [text.conversation for text in read(path)]
     corpus = corpus_of(out)
@@ -183,7 +183,7 @@ def test_a_blend_keeps_its_weights_and_conversations_their_targets(source, tmp_p
     assert text.tokens.max() == BOS and text.weights.mean() > 0.99
     user, assistant, end = (corpus.tokenizer.special_ids[f"<|turn:{name}|>"] for name in ("user", "assistant", "end"))
     for inputs, weights in zip(chat.inputs.tolist(), chat.weights.tolist(), strict=True):
-        markers = list(accumulate(inputs, lambda last, token: token if token >= BOS else last))
+        markers = list(accumulate(inputs, lambda last, token: last if corpus.tokenizer.pieces[token] else token))
         assert weights == [marker == assistant for marker in markers] and {user, end} <= {*inputs}
 
 

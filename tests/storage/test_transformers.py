@@ -179,7 +179,7 @@ def test_we_open_an_export_with_all_that_it_holds(exports):
 def test_generation_stops_at_any_role_marker_as_our_chat_does(exports):
     folder, models = exports
     tokenizer, settings = models["siso"].tokenizer, json.loads((folder / "siso/generation_config.json").read_text())
-    assert sorted(settings["eos_token_id"]) == list(range(tokenizer.bos_id, tokenizer.bos_id + 5))
+    assert sorted(settings["eos_token_id"]) == [0xF5, 0xF6, 0xF7, 0xF8, tokenizer.bos_id]
 
 
 def test_a_taught_memory_with_no_bucket_is_left_out(exports, tmp_path):

@@ -21,13 +21,14 @@ from hydra_jax.cli import main
 from hydra_jax.data import DataConfig, Tokenizer, open_corpus, read_documents
 from hydra_jax.data.chat import conversation_of, encode_conversation, encode_prompt
 from hydra_jax.data.roles import OWN
+from hydra_jax.htm import Retina
 from hydra_jax.inference import generation
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model.abstract import abstract_model, assemble
 from hydra_jax.reporting.display import Display
 from hydra_jax.runtime.sharding import ONE_DEVICE
-from hydra_jax.storage import model_folder, reading, run_folder
-from hydra_jax.training import fine_tuning, growth, start, trainer
+from hydra_jax.storage import run_folder
+from hydra_jax.training import fine_tuning, growth, init_from, start, trainer
 from hydra_jax.training.step import lower_step, state_shapes
 
 ANSWERS = {"state": "each token", "slowly": "forgets", "naïve": "記憶"}
@@ -63,11 +64,9 @@ def lowered():
 
 @pytest.fixture(scope="module")
 def tuned(finished_run, micro_corpus, talks, lowered, tmp_path_factory):
-    """Its source has four spare ids and its rates are given, so it runs the programs that `finished_run` compiled."""
+    """Its rates are given, so it runs the programs that `finished_run` compiled."""
     folder = tmp_path_factory.mktemp("tuned")
-    smaller = Tokenizer.train([" ".join(WORDS)] * 9, 284)
-    source = dataclasses.replace(reading.read(Path(finished_run[0].out), None), tokenizer=smaller)
-    model_folder.write(source, folder / "source", "float32")
+    hydra_jax.export(finished_run[0].out, folder / "source", dtype="float32")
     sources = {"talks": (talks[0], 4), "words": (micro_corpus, 1)}
     entries = (f'[sources.{name}]\npath = "{path}"\nweight = {weight}\n' for name, (path, weight) in sources.items())
     (folder / "blend.toml").write_text("".join(entries))
@@ -134,65 +133,70 @@ def test_it_resumes_bit_for_bit_while_it_still_has_its_sources_codes(tuned, lowe
     jax.tree.map(np.testing.assert_array_equal, load_state(config, STEPS), load_state(tuned, STEPS))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_it_resumes_with_the_vocabulary_and_the_rates_that_it_chose(finished_run, talks, tmp_path, dtype):
-    config = micro_config(talks[0], tmp_path, init_from=finished_run[0].out, dtype=dtype, steps=None)
+@pytest.fixture
+def with_no_free_ids(finished_run, monkeypatch, tmp_path):
+    """The source's tokenizer lacks the bytes that UTF-8 never uses, and has other tokens at their ids."""
+    path = tmp_path / "library.json"
+    Tokenizer.from_pretrained(finished_run[0].out).save_for_library(path)
+    definition = json.loads(path.read_text())
+    vocab = definition["model"]["vocab"]
+    definition["model"]["vocab"] = {token * (1 + (0xF5 <= i <= 0xFF)): i for token, i in vocab.items()}
+    path.write_text(json.dumps(definition))
+    monkeypatch.setattr(init_from.checkpoints, "load_tokenizer", lambda *_: Tokenizer.load(path))
+    monkeypatch.setattr(init_from, "stored_retina", lambda run, *_: Retina.load(run / run_folder.RETINA))
+
+
+@pytest.mark.usefixtures("with_no_free_ids")
+def test_it_resumes_with_the_vocabulary_and_the_rates_that_it_chose(finished_run, talks, tmp_path):
+    config = micro_config(talks[0], tmp_path, init_from=finished_run[0].out, steps=None)
     record = begin(config).record
-    assert (record.config.model.vocab_size, record.config.steps > 0) == (292 if dtype == "float32" else 512, True)
+    assert (record.config.model.vocab_size, record.config.steps > 0) == (292, True)
     start.check_resumes(config, record, None)
     with pytest.raises(HydraError, match=r"embedding-learning-rate was 0\.06, is 0\.2"):
         start.check_resumes(dataclasses.replace(config, optimizer=GIVEN), record, None)
 
 
-def test_gaining_markers_leaves_the_other_tokens_as_they_were(finished_run, tuned, monkeypatch, tmp_path):
-    def starting(source):
-        run = begin(dataclasses.replace(tuned, init_from=source))
-        state, memory = start.starting_state(run, ONE_DEVICE)
-        return run, state.weights, (memory or start.new_memory(run, ONE_DEVICE)).codes
-
+def starting(config, source, monkeypatch):
+    """The model that fine-tuning begins with."""
     monkeypatch.setattr(start, "initial_state", lambda config, *_, **__: state_shapes(config))  # All is replaced.
-    before, (run, weights, codes) = hydra_jax.load(finished_run[0].out), starting(finished_run[0].out)
-    after = TrainedModel(assemble(abstract_model(run.config).graph, weights, codes), run.tokenizer, 32)
-    assert (run.config.model.vocab_size, len(np.unique(codes[288:], axis=0))) == (292, 4)
-    np.testing.assert_array_equal(codes[:288], before.module.codes)
+    run = begin(dataclasses.replace(config, init_from=source))
+    state, memory = start.starting_state(run, ONE_DEVICE)
+    codes = (memory or start.new_memory(run, ONE_DEVICE)).codes
+    return TrainedModel(assemble(abstract_model(run.config).graph, state.weights, codes), run.tokenizer, 32)
 
-    ids = np.resize(before.tokenizer.encode_documents([" ".join(WORDS * 3)])[:32], SHAPE)
-    old, new = (np.asarray(jax.nn.log_softmax(each.logits(ids))) for each in (before, after))
-    # Where a memory votes, the head's share counts, and the markers take this much of it.
-    taken = 4 * np.exp(old[..., 0xF5:0x100].mean(-1)).max()
-    assert np.ptp(new[..., :288] - old, axis=-1).max() < 2 * taken < 0.01
 
-    monkeypatch.setattr(start, "_retina", lambda *_: run.retina)  # An export has none, and building one is slow.
-    export = hydra_jax.export(finished_run[0].out, tmp_path / "export", dtype="float32")
-    _, exported, own_codes = starting(export)
-    jax.tree.map(np.testing.assert_array_equal, (exported, own_codes[:288]), (weights, codes[:288]))
+def log_odds(model):
+    ids = np.resize(model.tokenizer.encode_documents([" ".join(WORDS * 3)])[:32], SHAPE)
+    return np.asarray(jax.nn.log_softmax(model.logits(ids)))
+
+
+def test_gaining_markers_changes_no_odds(finished_run, tuned, monkeypatch):
+    before = hydra_jax.load(finished_run[0].out)
+    for source in (finished_run[0].out, tuned.init_from):
+        after = starting(tuned, source, monkeypatch)
+        assert (before.tokenizer.markup, after.tokenizer.markup) == (None, OWN)
+        np.testing.assert_array_equal(log_odds(after), log_odds(before))
+
+
+@pytest.mark.usefixtures("with_no_free_ids")
+def test_with_no_free_ids_the_model_grows_and_the_odds_stay_within_the_new_ids_share(finished_run, tuned, monkeypatch):
+    before, after = hydra_jax.load(finished_run[0].out), starting(tuned, finished_run[0].out, monkeypatch)
+    assert len(np.unique(after.module.codes[288:], axis=0)) == 4
+    np.testing.assert_array_equal(after.module.codes[:288], before.module.codes)
+    assert np.ptp(log_odds(after)[..., :288] - log_odds(before), axis=-1).max() < math.log(292 / 288)
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_only_the_embedding_and_the_head_grow(tuned, model, tied):
+def test_only_the_embedding_and_the_head_grow(tuned, tied):
     config = dataclasses.replace(tuned, model=dataclasses.replace(tuned.model, tie_embeddings=tied))
     rng = np.random.default_rng(0)
     weights = jax.tree.map(lambda x: rng.normal(size=x.shape).astype(x.dtype), abstract_model(config).shapes)
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=512))
-    grown = growth.grown_weights(weights, config, model.tokenizer)
+    grown = growth.grown_weights(weights, config)
     assert jax.tree.map(np.shape, grown) == jax.tree.map(np.shape, abstract_model(config).shapes)
     jax.tree.map(lambda old, new: np.testing.assert_array_equal(new[: len(old)], old), weights, grown)
     head = grown["embedding" if tied else "head"]
-    np.testing.assert_allclose(head[-1], head[0xF5:0x100].mean(0), atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "size", "ids", "wanted"),
-    [
-        ("float32", 4096, 4100, 4100),
-        ("bfloat16", 4096, 4100, 4352),
-        ("bfloat16", 65_536, 65_540, 66_560),  # 257 tiles would each be a run of their own.
-        ("bfloat16", 50_288, 50_281, 50_288),
-    ],
-)
-def test_the_vocabulary_stays_a_size_that_the_kernels_tile_well(dtype, size, ids, wanted):
-    config = hydra_jax.preset("tiny", dtype=dtype, model=hydra_jax.ModelConfig(vocab_size=size))
-    assert growth.vocabulary_for(config, ids) == wanted
+    np.testing.assert_allclose(head[-1], head[:288].mean(0), atol=1e-6)
 
 
 def test_fine_tuning_chooses_only_what_the_user_left_open(finished_run, talks, micro_corpus, tmp_path, caplog):
