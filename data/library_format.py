@@ -9,6 +9,8 @@ from hydra_jax.base.errors import DataError
 
 CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 ROLES = ("bos_token", "eos_token")
+END_OF_TEXT = "hydra_end_of_text"
+"""In a chat model's settings, whose `eos_token` ends a turn. The library's `save_pretrained` keeps the key."""
 
 
 def byte_alphabet() -> dict[str, bytes]:
@@ -41,6 +43,7 @@ def _settings(content: bytes | None, file: str, name: str) -> dict[str, str | No
     try:
         settings = {} if content is None else json.loads(content)
         tokens = {role: settings.get(role) for role in ROLES}
+        tokens["eos_token"] = settings.get(END_OF_TEXT, tokens["eos_token"])
         return {role: token if isinstance(token, str | None) else token["content"] for role, token in tokens.items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DataError(
