@@ -26,6 +26,7 @@ from hydra_jax.inference import generation
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model.abstract import abstract_model, assemble
 from hydra_jax.reporting.display import Display
+from hydra_jax.reporting.metrics import Summary
 from hydra_jax.runtime.sharding import ONE_DEVICE
 from hydra_jax.storage import run_folder
 from hydra_jax.training import fine_tuning, growth, init_from, start, trainer
@@ -95,6 +96,12 @@ def begin(config):
     """A new run, before anything is compiled."""
     with contextlib.ExitStack() as holds:
         return start._begin(config, Path(config.out), 1, Display(), holds)
+
+
+def test_its_closing_sample_replies_to_a_validation_prompt(tuned):
+    summary = Summary(**json.loads(Path(tuned.out, run_folder.SUMMARY).read_text()))
+    assert summary.sample == ANSWERS[summary.sample_prompt]
+    assert str(summary).endswith(f"validation data:\n{summary.sample_prompt}\n\nIts reply:\n{summary.sample}")
 
 
 def test_it_validates_before_the_first_step_and_by_source(tuned, model, talks, micro_corpus):
