@@ -28,7 +28,7 @@ class S3:
             return self._app(request, respond)
         request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
         respond(f"{status} Failed", [("Content-Type", "application/xml")])
-        code = "AccessDenied" if status == 403 else "InternalError"
+        code = {403: "AccessDenied", 501: "NotImplemented"}.get(status, "InternalError")
         # S3 quotes a request's key back in some of its errors.
         return [f"<Error><Code>{code}</Code><Message>{request['HTTP_AUTHORIZATION']}</Message></Error>".encode()]
 

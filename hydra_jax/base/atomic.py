@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -22,8 +22,25 @@ def write(path: str | os.PathLike[str], content: bytes, *, tidy: bool = True) ->
         file.write(content)
 
 
+def create(path: Path, content: bytes) -> None:
+    """`write`, but it raises `FileExistsError` if the file exists or another writer comes first."""
+    with replacing(path, publish=_link) as file:
+        file.write(content)
+
+
+def _link(partial: Path, path: Path) -> None:
+    try:
+        path.hardlink_to(partial)
+    except OSError:  # It exists, or the file system has no hard links.
+        if path.exists():
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path) from None
+        partial.replace(path)
+
+
 @contextmanager
-def replacing(path: str | os.PathLike[str], *, tidy: bool = True) -> Iterator[BinaryIO]:
+def replacing(
+    path: str | os.PathLike[str], *, tidy: bool = True, publish: Callable[[Path, Path], object] | None = None
+) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends without an error. Missing folders are created.
 
     With `tidy`, it first searches the folder for what killed writers of `path` left.
@@ -40,7 +57,7 @@ def replacing(path: str | os.PathLike[str], *, tidy: bool = True) -> Iterator[Bi
             yield file
             file.flush()
             os.fsync(file.fileno())
-            partial.replace(path)
+            (publish or Path.replace)(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -91,6 +91,14 @@ class Remote:
         with self._asking("write to", missing_is_refusal=True):
             _each(send, files)
 
+    def create(self, name: str, content: bytes) -> None:
+        """Uploads a file, and raises `OutageError` if it exists. Most stores check and write in one step."""
+        with self._asking("write to", missing_is_refusal=True):
+            try:
+                self._create(name, content)
+            except FileExistsError:
+                raise OutageError(f"Cannot create {self.url}/{name}, since it exists.") from None
+
     def remove(self, names: Collection[str]) -> None:
         def remove(name: str) -> None:
             with contextlib.suppress(FileNotFoundError):
@@ -107,6 +115,14 @@ class Remote:
 
     def _put(self, path: str, content: Content) -> None:
         self._fs.pipe_file(path, content) if isinstance(content, bytes) else self._fs.put_file(str(content), path)
+
+    def _create(self, name: str, content: bytes) -> None:
+        try:
+            self._fs.pipe_file(self._path(name), content, mode="create")
+        except OSError as error:
+            if error.errno != errno.ENOSYS:  # Some stores speak S3 without its conditional writes.
+                raise
+            self._put(self._path(name), content)
 
     def _remove(self, path: str) -> None:
         self._fs.rm_file(path)
@@ -151,6 +167,10 @@ class _Disk(Remote):
         for folder in self._folders_of(path):
             atomic.sync(folder)
 
+    def _create(self, name: str, content: bytes) -> None:
+        atomic.create(path := Path(self._path(name)), content)
+        atomic.sync(path.parent)
+
     def _remove(self, path: str) -> None:
         super()._remove(path)
         with contextlib.suppress(OSError):
@@ -178,7 +198,14 @@ class _Repository(Remote):
         with self._asking("delete from"):
             self._commit(names, lambda path, name: CommitOperationDelete(path), "Delete")
 
-    def _commit(self, names: Collection[str], change: Callable[[str, str], Any], verb: str) -> None:
+    def _create(self, name: str, content: bytes) -> None:
+        from huggingface_hub import CommitOperationAdd
+
+        self._commit([name], lambda path, _: CommitOperationAdd(path, content), "Add", only_new=True)
+
+    def _commit(
+        self, names: Collection[str], change: Callable[[str, str], Any], verb: str, *, only_new: bool = False
+    ) -> None:
         from huggingface_hub import HfApi
 
         if not names:
@@ -194,7 +221,11 @@ class _Repository(Remote):
         changes = [change(f"{place.path_in_repo}/{name}".lstrip("/"), name) for name in names]
         message = f"{verb} {os.path.commonpath(list(names)) or 'files of the run'}"
         where = {"repo_type": place.repo_type, "revision": place.revision}
-        HfApi().create_commit(place.repo_id, changes, commit_message=message, **where)
+        # The Hub refuses the commit if any other has come since this one.
+        parent = HfApi().repo_info(place.repo_id, **where).sha if only_new else None
+        if only_new and self.entries() & {*names}:
+            raise FileExistsError
+        HfApi().create_commit(place.repo_id, changes, commit_message=message, parent_commit=parent, **where)
         self._fs.invalidate_cache()
 
 

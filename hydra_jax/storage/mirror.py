@@ -57,7 +57,8 @@ class Mirror:
         self._worker: subprocess.Popen[str] | None = None
         self._thread = threading.Thread(target=self._copy_when_due, name="mirror", daemon=True)
         self._changed = threading.Condition()
-        self._asked = self._served = 0  # The mirror is up to date when they are equal.
+        self._asked = self._served = 0  # All that can be copied has been when they are equal.
+        self._whole: list[int] = []  # The mirror's steps.
         self._failures: list[float] = []  # When the first and the latest try failed, since the last that did not.
         self._said: dict[str, float] = {}
 
@@ -102,9 +103,11 @@ class Mirror:
 
     def _take_over(self) -> None:
         """Looks again, since opening the run may have taken minutes, in which another start could claim the place."""
-        if (found := self._there.owner()) is not None and found.run != self._owner.run:
+        if (found := self._there.owner()) is None and (found := self._there.claim_if_free(self._owner)) == self._owner:
+            return
+        if found.run != self._owner.run:
             raise mirror_folder.another_run(self._there.url, self._folder)
-        if found is not None and found.start >= self._owner.start:
+        if found.start >= self._owner.start:
             self._count_start(found.start + 1)
         self._there.claim(self._owner)
 
@@ -149,9 +152,23 @@ class Mirror:
                 if not is_announced and (is_announced := time.monotonic() - began > 2):
                     self._note(f"mirror: waiting for the copy to {self._there.url}. Ctrl-C leaves it unfinished.")
             if self._served == self._asked:
-                return self._note(f"mirror: {self._there.url} is up to date")
+                return self._report()
         fix = "" if self._is_closed else " The same command, on this machine, copies the rest."
         log.warning("The mirror %s is behind: keep %s.%s", self._there.url, self._folder, fix)
+
+    def _report(self) -> None:
+        """The copier leaves out a damaged checkpoint, and leaves alone a mirror that is ahead."""
+        url, steps = self._there.url, self._steps()
+        if lacking := [step for step in steps if step not in self._whole]:
+            log.warning("The mirror %s has %s, and lacks %s.", url, _listed(self._whole), _listed(lacking))
+        elif max(self._whole, default=0) > max(steps, default=0):
+            log.warning("The mirror %s has %s, and is ahead of %s.", url, _listed(self._whole), self._folder)
+        else:
+            self._note(f"mirror: {url} is up to date")
+
+    def _steps(self) -> list[int]:
+        """Those that the mirror should have."""
+        return checkpoint_folder.worth_keeping(checkpoint_folder.statuses_in(self._folder), self._keep)
 
     def _copy_when_due(self) -> None:
         wait = remote.FIRST_WAIT
@@ -175,6 +192,7 @@ class Mirror:
                         self._note(f"mirror: {self._there.url} is in reach again")
                         self._said.clear()
                     self._failures, self._is_reached, wait = [], True, remote.FIRST_WAIT
+                    self._whole = reply["whole"]
                     self._served = self._served if reply["more"] else asked
                 self._changed.notify_all()
         self._end_worker()
@@ -187,8 +205,7 @@ class Mirror:
     def _ask_worker(self) -> dict[str, Any]:
         """Has it copy one checkpoint. A worker that has died is replaced at the next call."""
         try:
-            steps = checkpoint_folder.worth_keeping(checkpoint_folder.statuses_in(self._folder), self._keep)
-            lines: list[dict[str, object]] = [{"steps": steps, "keep": self._keep}]
+            lines: list[dict[str, object]] = [{"steps": self._steps(), "keep": self._keep}]
             if self._worker is None:
                 # After a Ctrl-C there is still the last checkpoint to copy.
                 self._worker = workers.start("hydra_jax.storage.mirror_worker", hears_ctrl_c=False)
@@ -223,6 +240,10 @@ class Mirror:
 def disown(folder: Path) -> None:
     """For a run that begins with no mirror. One that was begun in this folder earlier may have had one."""
     (folder / OWNER).unlink(missing_ok=True)
+
+
+def _listed(steps: list[int]) -> str:
+    return f"step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}" if steps else "no checkpoint"
 
 
 def _new_owner() -> Owner:

@@ -72,6 +72,16 @@ class MirrorFolder:
     def claim(self, owner: Owner) -> None:
         self.remote.put({OWNER: owner.to_json()})
 
+    def claim_if_free(self, owner: Owner) -> Owner:
+        """Returns the owner from now on, who is another if that one came first."""
+        try:
+            self.remote.create(OWNER, owner.to_json())
+        except OutageError:  # Each store has its own way to say that the file is there.
+            if (first := self.owner()) is None:
+                raise
+            return first
+        return owner
+
     def copies(self) -> dict[int, Sizes]:
         """The files of each checkpoint, whole or not."""
         found: dict[int, Sizes] = defaultdict(dict)

@@ -28,12 +28,15 @@ class Copier:
         self._sent: set[str] = set()  # The files that have arrived, of checkpoints that are not whole yet.
         self._settled: set[int] = set()  # Steps that this process has copied, compared or given up.
         self.warnings: list[str] = []
+        self.whole: list[int] = []
+        """The steps that the mirror had at the end of the last call."""
 
     def advance(self, steps: Collection[int], keep: int) -> bool:
         """Copies the run's files and the newest of `steps` that the mirror lacks, and prunes. True if more is left."""
         self._check_owner()
         copies = self._mirror.copies()
-        if (there := max(finished(copies), default=0)) > max(steps, default=0):
+        self.whole = finished(copies)
+        if (there := max(self.whole, default=0)) > max(steps, default=0):
             self.warnings.append(f"It has step {there:,}, ahead of this machine, and is left as it is for now.")
             return False
         self._send_run_files()  # First, so that no checkpoint is there without the metrics that lead up to it.
@@ -41,16 +44,17 @@ class Copier:
         if missing:
             self._send_checkpoint(step := missing.pop(), copies.get(step, {}))
             copies = self._mirror.copies()
-        self._prune(copies, steps, keep)
+        self.whole = finished(self._prune(copies, steps, keep))
         return bool(missing)
 
     def _check_owner(self) -> None:
         found, url = self._mirror.owner(), self._mirror.url
         if found is None and self._has_claimed:  # A disk that is not mounted looks like this.
             raise OutageError(f"{url}/{OWNER} is gone. If the mirror was deleted, start the run again to make it anew.")
-        if found is not None and found.run != self._owner.run:
+        found = found or self._mirror.claim_if_free(self._owner)
+        if found.run != self._owner.run:
             raise mirror_folder.another_run(url, self._folder)
-        if found is not None and found.start > self._owner.start:
+        if found.start > self._owner.start:
             raise TakenError(f"The run has been started elsewhere since, and that start now writes to {url}.")
         if found != self._owner:
             self._mirror.claim(self._owner)
@@ -85,6 +89,7 @@ class Copier:
                     self.warnings.append(f"{local} is not copied, since it is damaged ({damage}).")
                 self._settled.add(step)
                 return
+            self._check_owner()  # Checking a large checkpoint takes minutes.
             self._mirror.remove(step, there.keys() - listed.keys())
             files = {path_in(step, name): local / name for name in listed}
             self._sent &= {path_in(step, name) for name in there}
@@ -96,12 +101,14 @@ class Copier:
         self._mirror.remote.put({path_in(step, checksums.FILE): checksums.to_json(listed)})
         self._settled.add(step)
 
-    def _prune(self, copies: dict[int, Sizes], steps: Collection[int], keep: int) -> None:
-        """Of the copies that are older than a whole one, deletes all but the `keep` newest and those of `steps`."""
-        whole = finished(copies)
+    def _prune(self, copies: dict[int, Sizes], steps: Collection[int], keep: int) -> dict[int, Sizes]:
+        """Deletes the copies older than a whole one, but for the `keep` newest and `steps`. Returns what is left."""
+        whole, left = finished(copies), dict(copies)
         for step in sorted(copies.keys() - {*whole[-keep:], *steps}):
             if step < max(whole, default=0):
-                self._mirror.remove(step, copies[step])
+                self._check_owner()
+                self._mirror.remove(step, left.pop(step))
+        return left
 
     def _local(self, step: int) -> Path:
         return self._folder / path_in(step)
@@ -128,7 +135,7 @@ def main() -> None:
     while request := json.loads(lines.get()):
         reply: dict[str, object]
         try:
-            reply = {"more": copier.advance(**request)}
+            reply = {"more": copier.advance(**request), "whole": copier.whole}
         except (HydraError, OSError) as error:
             reply = {"error": f"{str(error).rstrip('.')}.", "is_final": isinstance(error, TakenError)}
         print(json.dumps(reply | {"warnings": copier.warnings}))

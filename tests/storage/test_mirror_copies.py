@@ -215,6 +215,30 @@ def test_a_checkpoint_that_is_damaged_here_is_neither_copied_nor_kept_in_place_o
     assert disk.steps() == [1]
 
 
+def test_the_last_word_is_what_the_mirror_holds(disk, run, monkeypatch, caplog, capsys):
+    def ask_worker(self):
+        copier = copy(disk, run, keep=1, owner=self._owner)
+        return {"more": False, "whole": copier.whole}
+
+    monkeypatch.setattr(mirror.Mirror, "_ask_worker", ask_worker)
+    save(run, 1)
+    with mirroring(disk.url, run):
+        pass
+    assert "is up to date" in capsys.readouterr().out
+    copier = mirror.Mirror(disk, run, CONFIG, print)
+    copier.restore(print)
+    save(run, 2, keep=1)
+    (run / "checkpoints/2/weights/d").write_text("rot")
+    with copier:
+        pass
+    assert caplog.messages[-1] == f"The mirror {disk.url} has step 1, and lacks step 2."
+    shutil.rmtree(run / "checkpoints")
+    with mirror.Mirror(disk, run, CONFIG, print):
+        pass
+    assert caplog.messages[-1] == f"The mirror {disk.url} has step 1, and is ahead of {run}."
+    assert "is up to date" not in capsys.readouterr().out
+
+
 def test_a_mirror_that_is_ahead_is_left_alone_and_then_fetched(disk, disk_path, run, tmp_path):
     save(run, 1)
     behind = shutil.copytree(run, tmp_path / "behind")
@@ -241,7 +265,7 @@ def test_only_the_latest_start_of_the_same_run_may_write(disk, disk_path, run):
 
 
 def test_a_claim_that_is_made_while_the_run_opens_is_seen(disk, disk_path, run, monkeypatch):
-    monkeypatch.setattr(mirror.Mirror, "_ask_worker", lambda self: {"more": False})
+    monkeypatch.setattr(mirror.Mirror, "_ask_worker", lambda self: {"more": False, "whole": []})
 
     def start(meanwhile):
         copier = mirror.Mirror(disk, run, CONFIG, print)
@@ -256,6 +280,47 @@ def test_a_claim_that_is_made_while_the_run_opens_is_seen(disk, disk_path, run, 
     start(Owner("a run", 2))
     assert disk.owner() == Owner("a run", 3)
     assert (run / "mirror.json").read_bytes() == (disk_path / "mirror.json").read_bytes()
+
+
+def test_of_two_runs_that_both_find_the_place_free_the_second_is_refused(there, run, monkeypatch):
+    assert there.claim_if_free(first := Owner("first", 1)) == first
+    save(run, 1)
+    for start in (mirror.Mirror(there, run, CONFIG, print)._take_over, partial(copy, there, run)):
+        looks = iter([lambda: None, partial(MirrorFolder.owner, there)])
+        monkeypatch.setattr(there, "owner", lambda looks=looks: next(looks)())
+        with pytest.raises(TakenError, match="another run"):
+            start()
+    assert (MirrorFolder.owner(there), there.remote.entries()) == (first, {"mirror.json"})
+
+
+def test_the_hub_refuses_a_claim_that_another_overtakes(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_dummy_token")
+    slow, fast = (MirrorFolder(remote.connect("hf://me/run")) for _ in range(2))
+    monkeypatch.setattr(slow.remote, "entries", lambda: fast.claim(OWNER) or set())
+    monkeypatch.setattr(slow, "owner", fast.owner)
+    assert slow.claim_if_free(Owner("slow", 1)) == fast.owner() == OWNER
+
+
+def test_a_store_with_no_exclusive_write_can_still_be_claimed(s3, disk, monkeypatch):
+    def no_links(*_):
+        raise PermissionError
+
+    statuses = iter([501])
+    s3.fault = lambda method, path: next(statuses, None) if method == "PUT" else None
+    monkeypatch.setattr(Path, "hardlink_to", no_links)
+    for there in (disk, MirrorFolder(remote.connect(s3.url))):
+        assert there.claim_if_free(OWNER) == there.owner() == OWNER
+
+
+def test_a_start_that_loses_the_mirror_after_a_copy_prunes_nothing(disk, run, monkeypatch):
+    save(run, 1)
+    copier = copy(disk, run)
+    save(run, 2, keep=1)
+    send = copier._send_checkpoint
+    monkeypatch.setattr(copier, "_send_checkpoint", lambda *args: (send(*args), disk.claim(Owner("other", 1))))
+    with pytest.raises(TakenError):
+        copy(disk, run, keep=1, copier=copier)
+    assert disk.steps() == [1, 2]
 
 
 def test_a_mirror_that_is_ahead_with_other_settings_does_not_replace_the_folders_files(disk, run, tmp_path):
@@ -335,7 +400,7 @@ def test_a_slow_copy_after_an_outage_is_waited_for_at_the_end(disk, run, monkeyp
         if reply := next(replies, None):
             return reply
         time.sleep(0.3)
-        return {"more": False}
+        return {"more": False, "whole": []}
 
     monkeypatch.setattr(mirror.Mirror, "_ask_worker", ask_worker)
     with mirroring(disk.url, run, dataclasses.replace(CONFIG, outage_seconds=0)) as copier:
