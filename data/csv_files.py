@@ -2,10 +2,10 @@
 
 import csv
 import io
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice, repeat
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from hydra_jax.base.errors import DataError
 
@@ -29,6 +29,43 @@ class _Row(NamedTuple):
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
 
+class _Breaks:
+    """Notices a row that is only a part of one, since a cell has a line break and no quotes."""
+
+    def __init__(self, path: str, header: _Row, lines: list[str]) -> None:
+        self._path, self._header, self._usual = path, header, _ending(lines[header.line - 1])
+        self._named = max(index for index, name in enumerate(header.cells, 1) if name.strip())
+        self._ending, self._odd_line = "", 0
+        self._numbered: bool | None = None  # Whether all rows so far begin with a number.
+
+    def watch(self, lines: Iterable[str]) -> Iterator[str]:
+        for line in lines:
+            self._ending = _ending(line)
+            yield _with_newline(line)
+
+    def check(self, cells: list[str], line: int) -> None:
+        """Takes each row that is neither empty nor the header, as soon as `watch` has given its last line."""
+        if len(cells) < self._named:
+            self._refuse(line, f"it has {len(cells)} of the header's {self._named} cells")
+        if len(self._header.cells) == 1:  # Only the line's ending can tell.
+            if self._ending != self._usual:
+                self._odd_line = self._odd_line or line
+            elif self._odd_line:
+                self._refuse(self._odd_line, "it has another line ending than the rows around it")
+            return
+        is_number = cells[0].strip().isdecimal()
+        is_prose = len(cells) > 1 and cells[1].startswith(" ")  # As after a comma in a sentence.
+        if self._numbered and not is_number and is_prose:
+            self._refuse(line, "it begins with text, and the rows above it with a number")
+        self._numbered = is_number and self._numbered is not False
+
+    def _refuse(self, line: int, sign: str) -> NoReturn:
+        raise DataError(
+            f"{self._path}, line {line} looks like a part of a row: {sign}. Put each cell that holds a line break in "
+            "double quotes. If none does, make this row like the others, or delete it."
+        )
+
+
 def csv_records(request: Request) -> Generator[Record]:
     path, offset = request.file.path, 0
     csv.field_size_limit(max(csv.field_size_limit(), request.max_bytes))  # The module has no other way to set it.
@@ -36,10 +73,10 @@ def csv_records(request: Request) -> Generator[Record]:
     def read_lines() -> Generator[str]:
         nonlocal offset
         with open_utf8(request.file, request.stop) as stream:
-            text = io.TextIOWrapper(stream, "utf-8", "surrogateescape")
+            text = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="")
             for number, line in enumerate(iter(lambda: text.readline(request.max_bytes + 1), ""), 1):
                 try:
-                    offset += len(line.encode())
+                    offset += len(_with_newline(line).encode())
                 except UnicodeEncodeError:
                     raise DataError(f"{path}, line {number}: {NOT_UTF8}") from None
                 if len(line) > request.max_bytes:
@@ -48,11 +85,12 @@ def csv_records(request: Request) -> Generator[Record]:
 
     with closing(read_lines()) as lines:
         top = list(islice(lines, _HEADER_LINES))
-        if (header := _find_header(request, top)) is None:
+        if (header := _find_header(request, [*map(_with_newline, top)])) is None:
             return
         names, width = header.cells, len(header.cells)
         separator = header.separator if width > 1 else _NO_SEPARATOR
-        below = chain(top[header.line :], lines)
+        breaks = _Breaks(path, header, top)
+        below = breaks.watch(chain(top[header.line :], lines))
         rows = csv.reader(below, delimiter=separator, skipinitialspace=header.spaced, strict=True)
         line, start = header.line + 1, 0
         try:
@@ -62,9 +100,10 @@ def csv_records(request: Request) -> Generator[Record]:
                 if _filled(cells[width:]):
                     raise DataError(
                         f"{path}, line {line}: {len(cells)} cells, but the header has {width}. "
-                        f"Put each cell that holds a {separator!r} in double quotes."
+                        f"Put each cell that holds a {separator!r} or a line break in double quotes."
                     )
                 if _filled(cells) and (width == 1 or cells != names):  # Files joined with `cat` repeat the header.
+                    breaks.check(cells, line)
                     values = chain((cell or None for cell in cells), repeat(None))
                     yield Record(start, line, dict(zip(names, values, strict=False)))
                 line, start = header.line + rows.line_num + 1, offset
@@ -123,6 +162,14 @@ def _header_among(rows: list[_Row], column: str) -> _Row | None:
 def _rows(lines: list[str], separator: str) -> Iterator[_Row]:
     rows = csv.reader(lines, delimiter=separator)
     return (_Row(cells, separator, rows.line_num) for cells in rows if _filled(cells))
+
+
+def _ending(line: str) -> str:
+    return "\r\n" if line.endswith("\r\n") else line[-1:]
+
+
+def _with_newline(line: str) -> str:
+    return line.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _filled(cells: list[str]) -> int:

@@ -149,9 +149,11 @@ def test_csv_as_a_spreadsheet_saves_it(tmp_path, small_blocks, encoding, separat
         'sep=;\nid;text\n1;a, b\n2;"c; d"\n',
         ',text\n0,"a, b"\n1,c; d\n',
         'id, text\n1, "a, b"\n2, c; d\n',
-        'id,text\n1,"a, b"\n\ufeffid,text\n2,c; d,,\nTotal\n',
+        'id,text\n1,"a, b"\n\ufeffid,text\n2,c; d,,\nTotal,\n',
+        'id,text,,\r\n1,"a, b"\n2,c; d\r\n',
+        "text\r\na, b\r\nc; d\n",
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_more_shapes_of_csv(tmp_path, content):
     assert read(saved(tmp_path / "a.csv", content)) == ["a, b", "c; d"]
@@ -168,6 +170,10 @@ def test_a_single_column_keeps_its_unquoted_commas(tmp_path):
     assert read(saved(tmp_path / "a.csv", "text\nSound, text\na, b\n")) == ["Sound, text", "a, b"]
 
 
+def test_a_quoted_line_break_may_differ_from_the_rows_endings(tmp_path):
+    assert read(saved(tmp_path / "a.csv", 'text\r\n"a\nb"\r\n"c\rd"\r\ne\r\n')) == ["a\nb", "c\nd", "e"]
+
+
 def test_csv_of_prompts_and_completions(tmp_path):
     (found,) = read(saved(tmp_path / "a.csv", "Prompt;Completion\n2+5;007\n"))
     assert found.conversation == (("user", "2+5"), ("assistant", "007"))
@@ -177,6 +183,12 @@ def test_csv_of_prompts_and_completions(tmp_path):
     ("content", "why"),
     [
         ('id,text\n1,"a\nb"\n2,c, d\n', "line 4: 3 cells, but the header has 2"),
+        ("id,text\n1,a\n\nb\n2,c\n", "line 4 .* 1 of the header's 2 cells. Put each cell that holds a line break"),
+        ("id,text\n1,a\nb", "line 3 .* 1 of the header's 2 cells"),
+        ("text,id\na\nb,1\n", "line 2 .* 1 of the header's 2 cells"),
+        ("id,text,by\n1,a\nb,me\n", "line 2 .* 2 of the header's 3 cells"),
+        ("id,text\n1,a\nb, and c\n2,d\n", "line 3 .* begins with text, and the rows above it with a number"),
+        ("text\r\na\r\nb\nc\r\n", "line 3 .* another line ending"),
         ('id,text\n1,a\n2,"cut\nshort', "line 3: a cell begins with a double quote"),
         ('id\ttext\n1\t"So," he said\n', "line 2: a cell begins with a double quote"),
         ("id,text\n1,a\n2,café\n", "line 3: not UTF-8"),
@@ -188,7 +200,7 @@ def test_csv_of_prompts_and_completions(tmp_path):
         ("id,text\n", "holds no text"),
         ("", "holds no text"),
     ],
-    ids=range(11),
+    ids=range(17),
 )
 def test_a_bad_csv_is_named(tmp_path, content, why):
     with pytest.raises(DataError, match=rf"a\.csv.*{why}"):
