@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from hydra_jax.base.errors import HydraError
+from hydra_jax.config.checks import flag
 
 ALIASES = {"lr": "optimizer.learning_rate"}
 BUDGETS = "steps", "tokens", "seconds"
+COMMAND_FLAGS = "config", "dry_run", "json", "help", "help_all", "version"
 
 
 def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
@@ -26,6 +28,11 @@ def flattened(config: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
     def add(changes: Mapping[str, Any], prefix: str) -> None:
         for key, value in changes.items():
             name = prefix + str(key).replace("-", "_")
+            if (word := name.rpartition(".")[2].lower().lstrip("_")) in COMMAND_FLAGS:
+                raise HydraError(
+                    f"{key!r} is a flag of the command, and no setting of the run. Remove it, and put {flag(word)} on "
+                    "the command line."
+                )
             if name not in known:
                 meant = nearest(name, known)
                 meant = ALIASES.get(meant, meant)

@@ -8,6 +8,7 @@ import re
 import pytest
 
 from hydra_jax import HydraError, ModelConfig, preset, read_config
+from hydra_jax.cli.train_flags import Options
 from hydra_jax.config import differences, files
 from hydra_jax.config.changes import nearest, walk
 from hydra_jax.config.checks import Default
@@ -95,6 +96,15 @@ def test_a_file_saved_on_windows_reads_the_same(read):
 def test_a_mistake_is_named_with_its_file(read, content, message):
     with pytest.raises(HydraError, match=rf"run\.toml.*{re.escape(message)}"):
         read(content)
+
+
+@pytest.mark.parametrize("above", ["", "[model]\n"])
+def test_a_flag_of_the_command_is_called_that(read, above):
+    for name in (*vars(Options()), "version", "Dry-Run"):
+        with pytest.raises(
+            HydraError, match=rf"'{name}' is a flag of the command.* --{name.lower().replace('_', '-')} "
+        ):
+            read(f"{above}{name} = true")
 
 
 def test_a_name_with_a_letter_doubled_leads_to_its_setting():
