@@ -51,12 +51,15 @@ def evaluate_tasks(
     scoring.check_batch(batch)
     if apply_chat_template:
         markup_of(model.require_tokenizer())
-    suite = Suite(tasks, include_path=include_path, limit=limit, num_fewshot=num_fewshot)
+    suite = Suite(tasks, include_path=include_path, limit=limit, num_fewshot=num_fewshot, shows_bars=True)
     return suite.evaluate(model, batch, apply_chat_template=apply_chat_template)
 
 
 class Suite:
-    """Tasks with their data loaded, to run on any number of models. The arguments are those of `evaluate_tasks`."""
+    """Tasks with their data loaded, to run on any number of models. The arguments are those of `evaluate_tasks`.
+
+    The harness's progress bars show only with `shows_bars`, since they would litter a run's log.
+    """
 
     def __init__(
         self,
@@ -65,6 +68,7 @@ class Suite:
         include_path: str | Path | None = None,
         limit: int | None = None,
         num_fewshot: int | None = None,
+        shows_bars: bool = False,
     ) -> None:
         if isinstance(tasks, str) or not tasks:
             raise HydraError(f"tasks must be a list of one or more names, not {tasks!r}.")
@@ -72,6 +76,7 @@ class Suite:
             if value is not None and (not isinstance(value, numbers.Integral) or value < least):
                 raise HydraError(f"{name} must be an integer, {least} or more, not {value!r}.")
         self._tasks, self._limit, self._shots = list(tasks), limit, num_fewshot
+        self._bars = contextlib.nullcontext if shows_bars else _no_bars
         self._manager = _task_manager(tasks, include_path)
         with self._running():
             loaded = _load_guarded(self._manager.load, self._tasks)
@@ -100,7 +105,11 @@ class Suite:
         states = random.getstate(), np.random.get_state()
         try:
             # The harness would bootstrap in forked processes, which can deadlock beside JAX's threads.
-            with mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"), np.errstate(over="ignore", invalid="ignore"):
+            with (
+                mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"),
+                np.errstate(over="ignore", invalid="ignore"),
+                self._bars(),
+            ):
                 yield
         except Exception as error:
             # A bad task can raise any type of error, so only an error from inside `harness` is treated as our own.
@@ -113,6 +122,18 @@ class Suite:
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
+
+
+@contextlib.contextmanager
+def _no_bars() -> Iterator[None]:
+    """The harness has no setting for its bars, nor for the title that it prints above one."""
+    from tqdm import tqdm
+
+    def disabled(*arguments: Any, begin: Callable[..., None] = tqdm.__init__, **options: Any) -> None:
+        begin(*arguments, **options | {"disable": True})
+
+    with mock.patch.object(tqdm, "__init__", disabled), mock.patch("lm_eval.api.metrics.print", create=True):
+        yield
 
 
 class _Aggregation:

@@ -294,7 +294,10 @@ def test_tasks_in_training_are_logged_and_change_no_bit_of_the_run(finished_run,
     config, lines = dataclasses.replace(plain, out=out, tasks="guess", include_path=folder, task_limit=4), []
     generator = random.getstate()
     hydra_jax.train(config, on_metrics=lines.append)
-    assert (random.getstate(), capsys.readouterr().out) == (generator, "")
+    printed = capsys.readouterr()
+    assert (random.getstate(), printed.out) == (generator, "")
+    assert "tasks: loading guess" in printed.err
+    assert not [sign for sign in ("%|", "\r", "bootstrapping") if sign in printed.err]
     jax.tree.map(np.testing.assert_array_equal, load_state(config, 24), load_state(plain, 24))
     assert exact_metrics(out) == exact_metrics(plain.out)
 
