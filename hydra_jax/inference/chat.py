@@ -18,7 +18,7 @@ from hydra_jax.data.chat import (
 )
 from hydra_jax.inference import generation
 from hydra_jax.inference.context import shared_weights
-from hydra_jax.inference.continuation import checked_stops, continuations
+from hydra_jax.inference.continuation import checked_stops, text_after
 from hydra_jax.inference.sampling import Sampler, checked_count
 from hydra_jax.model import LanguageModel
 
@@ -80,20 +80,10 @@ class Chat:
         earlier, read, context = self._history
         messages = earlier + asked
         context = generation.extended(module, context, encode_conversation(tokenizer, messages[read:])[0].tolist(), bos)
-        blocks = generation.decode(
-            module,
-            generation.extended(module, context, encode_prompt(tokenizer, ()), bos),
-            count,
-            sampler._replace(rows=np.zeros(1, np.int32)),
-            bos=bos,
-            ends=(bos, tokenizer.eos_id, *self._ends),
-            block=generation.WATCHED_BLOCK,
-        )
-        pieces = []
-        for (piece,) in continuations(blocks, 1, tokenizer, stop, self._ends):
-            if piece:
-                pieces.append(piece)
-                yield piece
+        opening, pieces = encode_prompt(tokenizer, ()), []
+        for piece in text_after(module, tokenizer, context, opening, count, sampler, stop, self._ends, streaming=True):
+            pieces.append(piece)
+            yield piece
         reply = Message("assistant", "".join(pieces))
         self._history = _History((*messages, reply), len(messages), jax.block_until_ready(context))
 

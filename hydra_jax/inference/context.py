@@ -14,7 +14,7 @@ from hydra_jax.base.errors import HydraError
 from hydra_jax.base.paths import expand
 from hydra_jax.htm.long_term import capacity_of
 from hydra_jax.inference import generation
-from hydra_jax.inference.continuation import checked_stops, continuations
+from hydra_jax.inference.continuation import checked_stops, text_after
 from hydra_jax.inference.sampling import Sampler, checked_count
 from hydra_jax.inference.settling import settle
 from hydra_jax.model import LanguageModel
@@ -62,20 +62,11 @@ class Context:
         stop: Sequence[str] = (),
     ) -> str:
         """Adds the prompt, and then adds and returns what `TrainedModel.generate` gives for the whole document."""
-        tokenizer, bos, stop = self._tokenizer, self._tokenizer.bos_id, checked_stops(stop)
-        count = checked_count(max_tokens)
+        tokenizer, stop, count = self._tokenizer, checked_stops(stop), checked_count(max_tokens)
         sampler = Sampler.checked(tokenizer.vocab_size, temperature, top_k, top_p, seed)
         document, module = self._after(self._document, _one_string(prompt, "prompt")), self._weights().narrow
-        blocks = generation.decode(
-            module,
-            generation.extended(module, document.settled, tokenizer.encode(document.tail), bos),
-            count,
-            sampler._replace(rows=np.zeros(1, np.int32)),  # As for one prompt, whose program it then shares.
-            bos=bos,
-            ends=(bos, tokenizer.eos_id),
-            block=generation.WATCHED_BLOCK if stop else generation.MAX_BLOCK,
-        )
-        text = "".join(piece for (piece,) in continuations(blocks, 1, tokenizer, stop))
+        tail = tokenizer.encode(document.tail)
+        text = "".join(text_after(module, tokenizer, document.settled, tail, count, sampler, stop))
         # The sampled ids may run past the text, and need not be those that the tokenizer gives for it.
         self._document = self._after(document, text)
         return text

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from hydra_jax.base.errors import HydraError
 from hydra_jax.data import Tokenizer
 from hydra_jax.data.text import strings
+from hydra_jax.inference import generation
+from hydra_jax.inference.sampling import Sampler
+from hydra_jax.model import LanguageModel
 
 
 def checked_stops(stop: Sequence[str]) -> list[str]:
@@ -30,6 +33,32 @@ def continuations(
         if all(text.ended for text in texts):
             return
     yield [text.extend([], last=True) for text in texts]
+
+
+def text_after(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    context: generation.Context,
+    ids: Sequence[int],
+    count: int,
+    sampler: Sampler,
+    stop: Sequence[str],
+    ends: Sequence[int] = (),
+    *,
+    streaming: bool = False,
+) -> Iterator[str]:
+    """The text that follows a context of one row and then `ids`, in pieces. The context stays as it is."""
+    bos = tokenizer.bos_id
+    blocks = generation.decode(
+        model,
+        generation.extended(model, context, ids, bos),
+        count,
+        sampler._replace(rows=np.zeros(1, np.int32)),  # As for one prompt, whose program it then shares.
+        bos=bos,
+        ends=(bos, tokenizer.eos_id, *ends),
+        block=generation.WATCHED_BLOCK if streaming or stop else generation.MAX_BLOCK,
+    )
+    return (piece for (piece,) in continuations(blocks, 1, tokenizer, stop, ends) if piece)
 
 
 class _Continuation:
