@@ -15,7 +15,11 @@ def describe(summary: "Summary") -> str:
     steps = f"{summary.steps:,} step{'s' * (summary.steps != 1)}"
     lines = [f"Trained for {steps}, on {summary.tokens:,} tokens. The run is in {summary.out}.", ""]
     lines += [f"  {label:<15}{text}" for label, text in _rows(summary)]
-    return printable("\n".join([*lines, "", "A sample of its text:", summary.sample]))
+    if summary.sample_prompt is None:
+        lines += ["", "A sample of its text:"]
+    else:
+        lines += ["", "A prompt from the validation data:", summary.sample_prompt, "", "Its reply:"]
+    return printable("\n".join([*lines, summary.sample]))
 
 
 def _rows(summary: "Summary") -> Iterator[tuple[str, str]]:

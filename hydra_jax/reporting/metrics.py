@@ -67,6 +67,8 @@ class Summary:
     seconds_to_first_step: float
     sources: dict[str, dict[str, float]]
     sample: str
+    sample_prompt: str | None = None
+    """The message that `sample` replies to, after fine-tuning on conversations."""
 
     def __str__(self) -> str:
         return describe(self)

@@ -6,7 +6,10 @@ import math
 from hydra_jax.base import atomic
 from hydra_jax.base.errors import HydraError
 from hydra_jax.data import progress
+from hydra_jax.data.chat import encode_prompt, reply_ends
+from hydra_jax.data.documents import Transcript
 from hydra_jax.htm.branch import Codes
+from hydra_jax.inference.sampling import Sampler
 from hydra_jax.inference.trained_model import TrainedModel
 from hydra_jax.model import Weights
 from hydra_jax.model.abstract import abstract_model, assemble
@@ -51,7 +54,7 @@ def model_of(run: Run, weights: Weights, codes: Codes | None) -> TrainedModel:
 def _write_summary(run: Run, weights: Weights, codes: Codes | None) -> dict[str, object]:
     _check_sound(run)
     config, folder, steps, curves = run.config, run.folder, run.record.steps, Curves(run.record.steps)
-    model = model_of(run, weights, codes)
+    prompt, sample = _sample(run, model_of(run, weights, codes))
     summary = Summary(
         out=str(folder),
         device=default_device().device_kind,
@@ -62,12 +65,27 @@ def _write_summary(run: Run, weights: Weights, codes: Codes | None) -> dict[str,
         skipped=checkpoint_folder.read_status(folder, steps).skipped,
         best_step=checkpoint_folder.best_step(folder),
         sources=progress(checkpoints.load_position(folder, steps)),
-        sample=model.generate([""], SAMPLE_TOKENS, SAMPLE_TEMPERATURE, seed=config.seed)[0],
+        sample=sample,
+        sample_prompt=prompt,
         **figures(folder / run_folder.METRICS, curves.add),
     )
     atomic.write(folder / run_folder.PLOT, loss_plot(curves, summary.val_bpb, folder.resolve().name))
     run_folder.write_json(folder / run_folder.SUMMARY, dataclasses.asdict(summary))
     return dataclasses.asdict(summary)
+
+
+def _sample(run: Run, model: TrainedModel) -> tuple[str | None, str]:
+    """The shortest validation conversation's last prompt and a reply, after fine-tuning. Otherwise None and a text."""
+    tokenizer, seed = run.tokenizer, run.config.seed
+    held_out = run.corpus.validation(run.config.val_bytes) if run.is_fine_tuning else []
+    if not (talks := [text for text in held_out if isinstance(text, Transcript)]):
+        return None, model.generate([""], SAMPLE_TOKENS, SAMPLE_TEMPERATURE, seed=seed)[0]
+    asked = min(talks, key=len).conversation
+    while asked[-1].role == "assistant":
+        asked = asked[:-1]
+    sampler = Sampler.checked(tokenizer.vocab_size, SAMPLE_TEMPERATURE, None, 1.0, seed)
+    ids = [tokenizer.bos_id, *encode_prompt(tokenizer, asked)]  # `model.chat` would compile more programs.
+    return asked[-1].content, model.texts_after([ids], SAMPLE_TOKENS, sampler, (), reply_ends(tokenizer))[0]
 
 
 def _is_validated(run: Run) -> bool:
