@@ -12,7 +12,7 @@ from hydra_jax.config import Precision
 from hydra_jax.data import Tokenizer
 from hydra_jax.data.chat import reply_ends
 from hydra_jax.data.chat_template import chat_template, with_template_support
-from hydra_jax.data.library_format import with_special
+from hydra_jax.data.library_format import END_OF_TEXT, with_special
 from hydra_jax.data.pretrained import BOS
 from hydra_jax.htm.long_term import capacity_of
 from hydra_jax.htm.spelling import first_spelt_alike
@@ -95,7 +95,7 @@ def _write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
-    _write_json(folder / "tokenizer_config.json", config)
+    _write_json(folder / "tokenizer_config.json", config | ({} if tokenizer.markup is None else {END_OF_TEXT: end}))
 
 
 def _write_json(path: Path, value: object) -> None:

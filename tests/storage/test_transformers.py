@@ -165,6 +165,13 @@ def test_we_open_what_save_pretrained_wrote(exports, outcomes):
     np.testing.assert_array_equal(saved.taught.cells, models["siso"].module.taught)
     assert saved.tokenizer.spells_like(models["siso"].tokenizer)
     assert saved.tokenizer.markup == models["siso"].tokenizer.markup
+    assert saved.tokenizer.eos_id == models["siso"].tokenizer.eos_id
+
+
+def test_a_chat_models_library_tokenizer_ends_a_text_where_ours_does(exports):
+    folder, models = exports
+    ours, found = models["siso"].tokenizer, Tokenizer.from_pretrained(folder / "siso")
+    assert found.eos_id == ours.eos_id != ours.special_ids[ours.markup.end]
 
 
 def test_we_open_an_export_with_all_that_it_holds(exports):
