@@ -103,8 +103,10 @@ class Mirror:
 
     def _take_over(self) -> None:
         """Looks again, since opening the run may have taken minutes, in which another start could claim the place."""
-        if (found := self._there.owner()) is None and (found := self._there.claim_if_free(self._owner)) == self._owner:
-            return
+        if (found := self._there.owner()) is None:
+            found = self._there.claim_if_free(self._owner)
+            if found == self._owner:
+                return
         if found.run != self._owner.run:
             raise mirror_folder.another_run(self._there.url, self._folder)
         if found.start >= self._owner.start:
