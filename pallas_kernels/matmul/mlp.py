@@ -17,7 +17,7 @@ from pallas_kernels.matmul.pipeline import COLUMNS, PIECE, Block, Shape, piece
 from pallas_kernels.matmul.plain import matmul
 from pallas_kernels.rowwise import swiglu
 
-LEAST_TOKENS, HALVED_SIZES = 2**14, range(768 * 1536, 768 * 3072 + 1)  # Where halving was measured to gain.
+LEAST_TOKENS, HALVED_SIZES = 2**14, range(768 * 1536, 768 * 3072 + 1)  # Where halving gained on an H200.
 
 
 def gated_mlp(
