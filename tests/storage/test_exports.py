@@ -214,7 +214,7 @@ def test_the_manuals_snippets_read_a_checkpoint_and_a_tokenizer(run, tmp_path, m
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "formats.md").read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
     shutil.copytree(RUN, "runs/tiny-sample")
-    shutil.copytree(EXPORTS / "nf12", Path("exports/tiny"))
+    shutil.copytree(EXPORTS / "nf12", Path("exports/tiny-weights"))
     found = {}
     for library in ("orbax", "safetensors.numpy", "tokenizers"):
         (snippet,) = (text for text in snippets if f"from {library}" in text)
