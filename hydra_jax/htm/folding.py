@@ -73,7 +73,8 @@ def _snippets(
     # The cap keeps a corpus of very short documents, which is mostly padding here, from filling the memory.
     chosen = rng.permutation(len(document))[: max(2 * len(tokens) // size, 2**14)]
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(tokens, (0, size)), size)[firsts[chosen]]
-    snippets = np.sort(np.where(np.arange(size) < (ends[document] - firsts)[chosen, None], windows, vocab_size))
+    is_inside = np.arange(size) < (ends[document] - firsts)[chosen, None]
+    snippets: np.ndarray = np.sort(np.where(is_inside, windows, vocab_size))
     snippets[:, 1:][snippets[:, 1:] == snippets[:, :-1]] = vocab_size
     return snippets
 

@@ -63,7 +63,7 @@ def batches(prompts: Sequence[NDArray[np.int32]], rows: int = MAX_ROWS) -> Itera
     widths = np.array([max(sum(_pieces(len(ids))), PIECES[0]) for ids in prompts])
     waiting = np.argsort(-widths, kind="stable")
     while len(waiting):
-        own = widths[waiting[:rows]][: MAX_PIECE_TOKENS // min(widths[waiting[0]], PIECES[-1])]
+        own = widths[waiting[:rows]][: MAX_PIECE_TOKENS // min(int(widths[waiting[0]]), PIECES[-1])]
         count = int(np.sum(np.cumsum(own[0] - own) <= np.cumsum(own) // 2 + FREE_PADDING))
         if count < len(prompts):
             count = 1 << ((count - 1).bit_length() if count == len(waiting) else count.bit_length() - 1)
