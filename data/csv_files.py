@@ -37,6 +37,7 @@ class _Breaks:
         self._named = max(index for index, name in enumerate(header.cells, 1) if name.strip())
         self._ending, self._odd_line = "", 0
         self._numbered: bool | None = None  # Whether all rows so far begin with a number.
+        self._prose: bool | None = None  # Whether all have a space after their first separator.
 
     def watch(self, lines: Iterable[str]) -> Iterator[str]:
         for line in lines:
@@ -55,9 +56,16 @@ class _Breaks:
             return
         is_number = cells[0].strip().isdecimal()
         is_prose = len(cells) > 1 and cells[1].startswith(" ")  # As after a comma in a sentence.
-        if self._numbered and not is_number and is_prose:
-            self._refuse(line, "it begins with text, and the rows above it with a number")
+        signs = {
+            "it begins with text, and the rows above it with a number": self._numbered and not is_number,
+            "a space follows its first separator, as in a sentence": is_prose and not self._prose,
+            "the line above it has another ending than the header": self._odd_line and self._ending == self._usual,
+        }
+        if len(seen := [sign for sign, is_seen in signs.items() if is_seen]) > 1:  # Whole rows may show one.
+            self._refuse(line, "; ".join(seen))
         self._numbered = is_number and self._numbered is not False
+        self._prose = is_prose if self._prose is None else self._prose and is_prose
+        self._odd_line = line if self._ending != self._usual else 0
 
     def _refuse(self, line: int, sign: str) -> NoReturn:
         raise DataError(

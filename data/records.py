@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from hydra_jax.base.errors import DataError
 
 from .blocks import Block, Reader, Request, Segment, ceil, damage
-from .chat import conversation_of
+from .chat import Conversation, conversation_of
 from .decoding import decoded_size
 from .documents import Transcript
 from .text import repair
@@ -112,6 +112,7 @@ def _transcript(parts: dict[str, Any]) -> Transcript:
             )
     try:
         conversation = conversation_of(messages)
+        _check_replies(messages, conversation)
         if system and isinstance(system, str) and conversation[0].role != "system":
             conversation = conversation_of([{"role": "system", "content": system}, *conversation])
     except DataError as error:
@@ -119,6 +120,20 @@ def _transcript(parts: dict[str, Any]) -> Transcript:
     if not any(before.role != after.role == "assistant" for before, after in pairwise(conversation)):
         raise DataError(": the conversation has no reply to a prompt, so nothing to learn. Add one, or remove it.")
     return Transcript(conversation)
+
+
+def _check_replies(messages: list[Any], conversation: Conversation) -> None:
+    """Other keys are ignored, but these would change what is to be learnt."""
+    for number, (message, (role, _)) in enumerate(zip(messages, conversation, strict=True), 1):
+        if role != "assistant":
+            continue
+        if (weight := message.get("weight")) not in (None, 1):
+            raise DataError(
+                f"Message {number} has the weight {weight!r:.40}, but every reply is trained on alike. "
+                "Remove the weight, or the conversation."
+            )
+        if message.get("tool_calls") or message.get("function_call"):
+            raise DataError(f"Message {number} calls a tool. Write the call into its content, and remove that key.")
 
 
 def _parsed(value: Any) -> Any:
@@ -131,7 +146,7 @@ def _parsed(value: Any) -> Any:
 def _with_usual_keys(message: Any) -> Any:
     """ShareGPT calls them `from` and `value`."""
     if isinstance(message, Mapping) and message.get("role") is None and "from" in message:
-        return {"role": message["from"], "content": message.get("value")}
+        return {**message, "role": message["from"], "content": message.get("value")}
     return message
 
 

@@ -152,8 +152,9 @@ def test_csv_as_a_spreadsheet_saves_it(tmp_path, small_blocks, encoding, separat
         'id,text\n1,"a, b"\n\ufeffid,text\n2,c; d,,\nTotal,\n',
         'id,text,,\r\n1,"a, b"\n2,c; d\r\n',
         "text\r\na, b\r\nc; d\n",
+        'id,by,text\n1, me,"a, b"\n1b, you,c; d\n',
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_more_shapes_of_csv(tmp_path, content):
     assert read(saved(tmp_path / "a.csv", content)) == ["a, b", "c; d"]
@@ -188,6 +189,8 @@ def test_csv_of_prompts_and_completions(tmp_path):
         ("text,id\na\nb,1\n", "line 2 .* 1 of the header's 2 cells"),
         ("id,text,by\n1,a\nb,me\n", "line 2 .* 2 of the header's 3 cells"),
         ("id,text\n1,a\nb, and c\n2,d\n", "line 3 .* begins with text, and the rows above it with a number"),
+        ("id,text\r\n1,a\nabout 1,000 men\r\n2,d\r\n", "line 3 .* with a number; the line above it has another ending"),
+        ("prompt,completion\r\nHi,Dear Ann\nthanks, Bob\r\n", "line 3 .* as in a sentence; the line above"),
         ("text\r\na\r\nb\nc\r\n", "line 3 .* another line ending"),
         ('id,text\n1,a\n2,"cut\nshort', "line 3: a cell begins with a double quote"),
         ('id\ttext\n1\t"So," he said\n', "line 2: a cell begins with a double quote"),
@@ -200,7 +203,7 @@ def test_csv_of_prompts_and_completions(tmp_path):
         ("id,text\n", "holds no text"),
         ("", "holds no text"),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_bad_csv_is_named(tmp_path, content, why):
     with pytest.raises(DataError, match=rf"a\.csv.*{why}"):
