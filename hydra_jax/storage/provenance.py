@@ -85,7 +85,8 @@ def of(path: Path, step: int | None = None, later: tuple[Path, ...] = ()) -> Pro
     record = checkpoints.load_record(path, step)
     config, later = record.config, (*later, path)
     settings = {name: getattr(config, name) for name in _SETTINGS}
-    settings |= {f"optimizer.{name}": value for name, value in dataclasses.asdict(config.optimizer).items()}
+    if config.own.optimizer is None:
+        settings |= {f"optimizer.{name}": value for name, value in dataclasses.asdict(config.optimizer).items()}
     # The name of the user's own code ends in its keywords, which may be paths.
     settings |= {
         f"own.{name}": value.partition("(")[0] for name, value in dataclasses.asdict(config.own).items() if value

@@ -101,6 +101,12 @@ def test_stored_tokens_keep_their_licence_and_an_own_dataset_claims_none(stored,
     assert "secret" not in card
 
 
+def test_an_own_optimizer_takes_the_place_of_the_unused_settings(stored, run_with):
+    assert "optimizer.learning_rate" in card_of(stored, run_with("a"))
+    card = card_of(stored, run_with("b", own={"optimizer": "an Optax optimizer"}))
+    assert "an Optax optimizer" in card and "optimizer.learning_rate" not in card
+
+
 def test_no_folder_host_or_account_is_published(stored, run_with):
     private = dict.fromkeys(("out", "val_data", "tokenizer", "init_from"), "/home/secret/x")
     private |= {
