@@ -48,6 +48,7 @@ class Corpus:
     _validation: list[Source | list[str]] = field(repr=False)  # files, or carved text
     _left_out: dict[str, str] = field(repr=False)
     _validation_names: Sequence[str] = field(default=(), repr=False)  # of the source of each in `_validation`
+    _sampled: dict[tuple[str, int], list[str]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -103,7 +104,9 @@ class Corpus:
             elif budget is None:
                 sources[name] = [text for f in part.files for text in texts_in(f, read_blocks(f, part.column))]
             else:
-                sources[name] = part.sample(budget, Event())
+                if (name, budget) not in self._sampled:  # A run asks more than once, and the files may be remote.
+                    self._sampled[name, budget] = part.sample(budget, Event())
+                sources[name] = list(self._sampled[name, budget])
         if not any(sources.values()):
             least = "one conversation" if self.has_conversations else "one character of text"
             each = f" for each of {len(self._validation)} sources" if len(self._validation) > 1 else ""

@@ -1,10 +1,12 @@
 """Validation documents as weighted batches, in which each target knows its source."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from hydra_jax.base import checksums
 
 from .documents import Document, Tokens, Transcript
 from .packing import conversation_tokens, fit_rows, in_batches, training_batch, uncut_tokens
@@ -46,7 +48,7 @@ def validation_set(
     for index, (name, documents) in enumerate(sources.items()):
         texts = [text for text in documents if not isinstance(text, Transcript)]
         conversations = [text for text in documents if isinstance(text, Transcript)]
-        fitting = [each for each in conversations if len(conversation_tokens(each, tokenizer)) <= length + 1]
+        fitting = [each for each in conversations if _fits(each, tokenizer, length)]
         pieces += ((tokens, index) for tokens in uncut_tokens(texts, tokenizer))
         chats += ((row, index) for row in fit_rows(list[Document](fitting), tokenizer=tokenizer, length=length)[0])
         size = sum(len(repair(text).encode()) for text in texts) + sum(each.reply_bytes for each in fitting)
@@ -63,3 +65,13 @@ def validation_set(
         batches.append(training_batch(np.stack(marked), bos))
         origins.append(np.repeat(np.array(indices, np.int32)[:, None], length, axis=1))
     return ValidationSet(batches, origins, scored)
+
+
+def scored_digest(documents: Iterable[str], tokenizer: Tokenizer, length: int) -> str:
+    """Equal for the same documents in any order and from any files, leaving out those that `validation_set` does."""
+    scored = (each for each in documents if not isinstance(each, Transcript) or _fits(each, tokenizer, length))
+    return checksums.of_json(sorted(scored))[:16]
+
+
+def _fits(conversation: Transcript, tokenizer: Tokenizer, length: int) -> bool:
+    return len(conversation_tokens(conversation, tokenizer)) <= length + 1

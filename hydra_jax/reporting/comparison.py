@@ -18,7 +18,8 @@ from hydra_jax.base.paths import expand
 from hydra_jax.config.changes import walk
 from hydra_jax.model.size import parameter_count
 from hydra_jax.reporting.plot import comparison_plot
-from hydra_jax.storage import run_folder
+from hydra_jax.runtime.fingerprints import digest
+from hydra_jax.storage import model_folder, run_folder
 from hydra_jax.storage.run_folder import Record
 
 PLOT_FORMATS = ("png", "svg", "pdf")
@@ -92,18 +93,18 @@ def compare(given: Iterable[Any], plot: str | Path | None) -> Comparison:
         for each in given
         for path in (each if isinstance(each, Iterable) and not isinstance(each, str) else [each])
     ]
-    folders = list({(folder := expand(path)).resolve(): folder for path in paths}.values())
+    folders = list({(folder := _run_folder(path)).resolve(): folder for path in paths}.values())
     if len(folders) < 2:
         raise HydraError("compare takes the folders of two or more runs, such as runs/a runs/b, or runs/*.")
     if plot is not None and (form := expand(plot).suffix[1:].lower()) not in PLOT_FORMATS:
         raise HydraError(f"Cannot tell the format of the plot {plot}. End its name in .{', .'.join(PLOT_FORMATS)}.")
     records = [run_folder.read_record(folder) for folder in folders]
-    settings = [_settings(record) for record in records]
+    settings = [_settings(record) | marks for record, marks in zip(records, _fingerprints(records), strict=True)]
     differing = [name for name, value in settings[0].items() if any(each[name] != value for each in settings)]
     above = os.path.commonpath([folder.resolve().parent for folder in folders])
     runs = []
     for folder, record, own in zip(folders, records, settings, strict=True):
-        results, curve = _measured(folder / run_folder.METRICS, record)
+        results, curve = _measured(folder, record)
         name, finished = str(folder.resolve().relative_to(above)), results["steps"] == record.steps
         runs.append(RunResult(name, str(folder), finished, {key: own[key] for key in differing}, results, curve))
     comparison = Comparison(runs, list(_notes(runs, records)))
@@ -112,17 +113,33 @@ def compare(given: Iterable[Any], plot: str | Path | None) -> Comparison:
     return comparison
 
 
+def _run_folder(path: Any) -> Path:
+    if isinstance(path, str) and "://" in path:
+        raise HydraError(f"compare takes no URL. Download the {run_folder.RECORD} and {run_folder.METRICS} of {path}.")
+    if model_folder.is_model_folder(folder := expand(path)):
+        raise HydraError(f"{folder} is an export or an import, and has no metrics. Give the folder of its run.")
+    return folder
+
+
+def _fingerprints(records: list[Record]) -> list[dict[str, str | None]]:
+    """Of each own part that differs between runs. Its name need not: all Optax optimizers have the same."""
+    found = [{part: digest([of["arrays"], of["program"]])[:6] for part, of in each.own.items()} for each in records]
+    parts = sorted({part for marks in found for part in marks})
+    differing = [part for part in parts if len({marks[part] for marks in found if part in marks}) > 1]
+    return [{f"{part} fingerprint": marks.get(part) for part in differing} for marks in found]
+
+
 def _settings(record: Record) -> dict[str, Any]:
     values = {name: getattr(holder, field.name) for name, holder, field in walk(record.config) if name not in UNTOLD}
     return {name: value for name, value in values.items() if not dataclasses.is_dataclass(value)}
 
 
-def _measured(path: Path, record: Record) -> tuple[dict[str, float | None], dict[str, list[float]]]:
+def _measured(folder: Path, record: Record) -> tuple[dict[str, float | None], dict[str, list[float]]]:
     """A line's speed covers the steps since the line before. A validation may fall between two such lines."""
     per_step = record.config.tokens_per_step
     newest: dict[str, float] = {}
     steps, seconds, scores = [0.0], [0.0], {}
-    for line in _lines(path):
+    for line in _lines(folder / run_folder.METRICS):
         if line.get("tokens_per_s", 0) > 0 and line["step"] > steps[-1]:
             seconds.append(seconds[-1] + (line["step"] - steps[-1]) * per_step / line["tokens_per_s"])
             steps.append(line["step"])
@@ -141,11 +158,20 @@ def _measured(path: Path, record: Record) -> tuple[dict[str, float | None], dict
         "tokens": done * per_step,
         "seconds": seconds[-1],
         "tokens_per_s": done * per_step / seconds[-1] if seconds[-1] else None,
-        "parameters": None if record.config.model.mixer else parameter_count(record.config),
+        "parameters": _parameters(folder, record),
     }
     times = np.interp(list(scores), steps, seconds).tolist()
     tokens = [step * per_step for step in scores]
     return results, {"step": list(scores), "tokens": tokens, "seconds": times, "val_bpb": list(scores.values())}
+
+
+def _parameters(folder: Path, record: Record) -> int | None:
+    """An own mixer's cannot be counted without its code, so they are known only once the run has its summary."""
+    if not record.config.model.mixer:
+        return parameter_count(record.config)
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return int(json.loads((folder / run_folder.SUMMARY).read_bytes())["parameters"])
+    return None
 
 
 def _lines(path: Path) -> Iterator[dict[str, float]]:
@@ -162,11 +188,14 @@ def _lines(path: Path) -> Iterator[dict[str, float]]:
 def _notes(runs: list[RunResult], records: list[Record]) -> Iterator[str]:
     for run, record in zip(runs, records, strict=True):
         if not run.finished:
-            scored = (
+            score = (
                 f"Its score is from step {run.curve['step'][-1]:,}." if run.curve["step"] else "It has no score yet."
             )
-            yield f"{run.name} is at step {run.results['steps']:,} of {record.steps:,}. {scored}"
-    if len({(record.data.get("validation"), record.config.val_bytes) for record in records}) > 1:
+            yield f"{run.name} is at step {run.results['steps']:,} of {record.steps:,}. {score}"
+    scored: set[object] = {record.scored for record in records}
+    if None in scored:  # An earlier release's run has only a digest of the files.
+        scored = {(record.data.get("validation"), record.config.val_bytes) for record in records}
+    if len(scored) > 1:
         yield "The runs' validation texts differ, so their scores do not compare. `eval` scores each on one text."
 
 

@@ -53,6 +53,8 @@ class Record:
     """The version of the defaults under which the run began."""
     own: dict[str, Any] = dataclasses.field(default_factory=dict)
     """A fingerprint of each part that is the user's own code."""
+    scored: str | None = None
+    """A digest of the documents that validation scores, unless the run began under an earlier release."""
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}
@@ -64,7 +66,7 @@ class Record:
         check_format(origin, stored["format"], FORMAT)
         try:
             config = from_dict(stored["config"])
-            added = stored.get("defaults", 1), stored.get("own", {})
+            added = stored.get("defaults", 1), stored.get("own", {}), stored.get("scored")
             return cls(config, stored["steps"], stored["data"], stored["retina"], *added)
         except (KeyError, TypeError, HydraError) as error:
             raise HydraError(

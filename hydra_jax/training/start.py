@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,6 +15,7 @@ from hydra_jax.config.checks import flag
 from hydra_jax.config.earlier import DEFAULTS, with_defaults_of
 from hydra_jax.data import Corpus, Tokenizer, make_tokenizer, open_corpus
 from hydra_jax.data.chat import markup_of
+from hydra_jax.data.validation import scored_digest
 from hydra_jax.htm.switch import htm_of
 from hydra_jax.reporting.display import Display, backend_lines
 from hydra_jax.runtime.hosts import Hosts
@@ -113,9 +115,11 @@ def backends(config: Config, devices: int = 1) -> dict[str, Choice]:
     return choices | htm_of(config).backends(training=True) | precision.fp8_backends(config, devices)
 
 
-def _announce_backends(config: Config, devices: int, display: Display) -> None:
-    for line in backend_lines(backends(config, devices)):
+def _announce_backends(config: Config, devices: int, display: Display, said: Sequence[str] = ()) -> list[str]:
+    lines = [line for line in backend_lines(backends(config, devices)) if line not in said]
+    for line in lines:
         display.note(line)
+    return lines
 
 
 def _load_tasks(config: Config, display: Display) -> "Suite | None":
@@ -137,7 +141,7 @@ def _begin(config: Config, folder: Path, devices: int, display: Display, holds: 
         if taken := _changes(config, source.config):
             display.note(f"in place of the preset's values, it brings {taken}")
         config = source.config
-    _announce_backends(config, devices, display)
+    said = _announce_backends(config, devices, display)
     corpus = open_corpus(config, None, source.tokenizer if source else None)
     display.note("\n".join(corpus.describe()))
     tokenizer, retina = (source.tokenizer_for(corpus), source.retina) if source else (None, None)
@@ -150,12 +154,14 @@ def _begin(config: Config, folder: Path, devices: int, display: Display, holds: 
         config = growth.with_vocabulary(config, max(config.model.vocab_size, tokenizer.vocab_size))
         retina = retina and growth.grown_retina(retina, config.model.vocab_size, tokenizer)
         display.note("the tokenizer gains role markers")
+    _announce_backends(config, devices, display, said)  # The head's depends on the size that the vocabulary now has.
     if fine_tuning.applies(config, corpus):
         asked, config = config, fine_tuning.with_defaults(config, corpus, tokenizer)
         if chosen := _changes(asked, config):
             display.note(f"for fine-tuning, it takes {chosen}")
     retina = retina or _retina(config, corpus, tokenizer, display)
-    record = Record(config, 0, corpus.identity, retina.digest if retina else None)
+    scored = scored_digest(corpus.validation(config.val_bytes), tokenizer, config.length)
+    record = Record(config, 0, corpus.identity, retina.digest if retina else None, scored=scored)
     return Run(folder, record, corpus, tokenizer, retina, 0, source.path if source else None)
 
 
@@ -211,7 +217,7 @@ def _resume(config: Config, folder: Path, done: int, devices: int, display: Disp
         if rebuilt is not None and rebuilt.digest == stored.retina:  # Another device may round its way to another.
             rebuilt.save(path)
     steps = 0 if run_folder.BUDGET.intersection(differences(stored.config, config)) else stored.steps
-    record = Record(config, steps, corpus.identity, stored.retina, stored.defaults)
+    record = Record(config, steps, corpus.identity, stored.retina, stored.defaults, scored=stored.scored)
     return Run(folder, record, corpus, tokenizer, init_from.stored_retina(folder, stored, tokenizer), done, None)
 
 

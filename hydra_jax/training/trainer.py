@@ -89,7 +89,7 @@ class Trainer:
 
     def batches(self) -> Iterator[StepInputs]:
         """The inputs of each step that is left. Between two, all hosts stop if any has had a signal or an error."""
-        if self.done == 0 and self.job.run.is_fine_tuning:
+        if self.done == 0 and self.job.run.is_fine_tuning and self._validated != 0:
             self.validate()
         for inputs in self._feed:
             with self._stops.deferring():

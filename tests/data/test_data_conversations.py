@@ -27,6 +27,7 @@ from hydra_jax.data import DataError, TokenBatch, Transcript, conversation_of, s
 from hydra_jax.data.batches import expected_use
 from hydra_jax.data.packing import fit_rows, pack, training_batch
 from hydra_jax.data.source import Chunk, Cursor
+from hydra_jax.data.validation import scored_digest
 
 ROLES = byte_tokenizer().with_roles()
 BOS, END = ROLES.bos_id, ROLES.special_ids["<|turn:end|>"]
@@ -110,6 +111,27 @@ def test_which_column_counts(tmp_path, suffix):
 def test_a_malformed_conversation_is_named(tmp_path, small_blocks, name, place, messages, why):
     with pytest.raises(DataError, match=f"{name}, {place}: .*{why}"):
         read(write_chats(tmp_path / name, [*CHATS[:40], messages, *CHATS[40:]]))
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_a_key_that_would_change_the_targets_is_refused(tmp_path, suffix):
+    def read_with(prompt, reply):
+        turns = [SHAREGPT[0] | prompt, SHAREGPT[1] | reply]
+        return read(write_records(tmp_path / f"a{suffix}", [{"conversations": turns}]))
+
+    assert read_with({"weight": 0.0}, {"weight": 1.0, "tool_calls": None})[0].conversation == conversation_of(PAIR)
+    with pytest.raises(DataError, match="1: Message 2 has the weight 0"):
+        read_with({}, {"weight": 0})
+    with pytest.raises(DataError, match="1: Message 2 calls a tool"):
+        read_with({}, {"tool_calls": [{"name": "add"}]})
+
+
+def test_the_digest_of_validation_follows_what_is_scored(tmp_path):
+    documents = [*read(write_chats(tmp_path / "a.jsonl")), "a text " * 50]
+    fitting = [each for each, messages in zip(documents, CHATS, strict=False) if size_of(messages) <= 96]
+    found = scored_digest(documents, ROLES, 96)
+    assert found == scored_digest([documents[-1], *reversed(fitting)], ROLES, 4096)
+    assert found not in (scored_digest(documents, ROLES, 4096), scored_digest(fitting, ROLES, 96))
 
 
 def test_only_replies_are_targets_and_each_conversation_is_whole_once_an_epoch(tmp_path, small_blocks):

@@ -24,8 +24,9 @@ LINES = [
 
 @pytest.fixture
 def write_run(tmp_path, monkeypatch):
-    def write_run(name, lines=LINES, validation="a digest", **changes):
-        record = run_folder.Record(preset("tiny", out=name, **changes), 20, {"validation": validation}, None)
+    def write_run(name, lines=LINES, validation="a digest", recorded=None, **changes):
+        config = preset("tiny", out=name, **changes)
+        record = run_folder.Record(config, 20, {"validation": validation}, None, **recorded or {})
         run_folder.write_json(Path(name, run_folder.RECORD), record.to_json())
         if lines:
             Path(name, run_folder.METRICS).write_text("".join(json.dumps(line) + "\n" for line in lines))
@@ -90,6 +91,27 @@ def test_runs_that_are_unfinished_garbled_diverged_or_scored_on_other_text_say_s
     assert "bits per byte 1.5000 - nan" in rows(comparison)
 
 
+def test_what_was_scored_counts_and_not_the_files_that_held_it(write_run):
+    first = write_run("a", recorded={"scored": "x"})
+    assert not hydra_jax.compare(first, write_run("b", validation="other files", recorded={"scored": "x"})).notes
+    assert "texts differ" in hydra_jax.compare(first, write_run("c", recorded={"scored": "y"})).notes[0]
+    assert not hydra_jax.compare(first, write_run("earlier")).notes
+
+
+def test_own_parts_of_one_name_are_told_apart(write_run):
+    def run_with(name, optimizer):
+        parts = {"optimizer": optimizer, "mixer": "same"}
+        own = {part: {"arrays": "", "program": program, "setting": name} for part, program in parts.items()}
+        return write_run(name, recorded={"own": own}, model={"pattern": "X", "mixer": "Mine"})
+
+    names = run_with("a", "slow"), run_with("b", "fast"), run_with("c", "slow")
+    run_folder.write_json(Path("a", run_folder.SUMMARY), {"parameters": 1234})
+    a, b, c = hydra_jax.compare(names).runs
+    assert list(a.settings) == ["optimizer fingerprint"]
+    assert a.settings == c.settings != b.settings
+    assert (a.results["parameters"], b.results["parameters"]) == (1234, None)
+
+
 def test_a_sweep_gets_a_row_for_each_run_and_names_stay_text(write_run):
     names = ["x/run", "y/run", "_hidden", "$\\bad$", "\x1b[2J\nred"]
     comparison = hydra_jax.compare(write_run(name, seed=seed) for seed, name in enumerate(names))
@@ -107,6 +129,8 @@ def test_a_sweep_gets_a_row_for_each_run_and_names_stay_text(write_run):
         (["a"], "two or more runs"),
         (["a", "./a/"], "two or more runs"),
         (["a", "gone"], "There is no run in gone"),
+        (["a", "hf://me/mirror"], "takes no URL"),
+        (["a", str(Path(__file__).parents[1] / "fixtures/transformers_format_1")], "is an export or an import"),
         (["a", "b", "--plot", "plot.txt"], "End its name in .png"),
     ],
 )
@@ -125,6 +149,7 @@ def test_the_command_compares_a_real_run_with_one_of_an_earlier_release(finished
     monkeypatch.chdir(tmp_path)
     assert main(["compare", config.out, str(earlier), "--json"]) == 0
     now, then = json.loads(capsys.readouterr().out)["runs"]
+    assert run_folder.read_record(Path(config.out)).scored and not run_folder.read_record(earlier).scored
     assert (now["finished"], then["finished"]) == (True, True)
     assert now["settings"]["memory.tables"] and not then["settings"]["memory.tables"]
     assert all(now["results"][key] == getattr(summary, key) for key in ("val_bpb", "loss", "tokens", "parameters"))

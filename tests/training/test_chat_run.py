@@ -31,6 +31,7 @@ from hydra_jax.runtime.sharding import ONE_DEVICE
 from hydra_jax.storage import run_folder
 from hydra_jax.training import fine_tuning, growth, init_from, start, trainer
 from hydra_jax.training.step import lower_step, state_shapes
+from pallas_kernels.backends import Choice
 
 ANSWERS = {"state": "each token", "slowly": "forgets", "naïve": "記憶"}
 ASKED = [{"role": "user", "content": "state"}]
@@ -140,6 +141,14 @@ def test_it_resumes_bit_for_bit_while_it_still_has_its_sources_codes(tuned, lowe
     jax.tree.map(np.testing.assert_array_equal, load_state(config, STEPS), load_state(tuned, STEPS))
 
 
+def test_validating_by_hand_before_the_first_step_logs_it_once(tuned, lowered, tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer, "lower_step", lambda *_: lowered[0])
+    with hydra_jax.trainer(dataclasses.replace(tuned, out=tmp_path)) as run:
+        run.validate()
+        run.step()
+    assert [line["step"] for line in read_metrics(tmp_path)] == [0, 1]
+
+
 @pytest.fixture
 def with_no_free_ids(finished_run, monkeypatch, tmp_path):
     """The source's tokenizer lacks the bytes that UTF-8 never uses, and has other tokens at their ids."""
@@ -161,6 +170,17 @@ def test_it_resumes_with_the_vocabulary_and_the_rates_that_it_chose(finished_run
     start.check_resumes(config, record, None)
     with pytest.raises(HydraError, match=r"embedding-learning-rate was 0\.06, is 0\.2"):
         start.check_resumes(dataclasses.replace(config, optimizer=GIVEN), record, None)
+
+
+@pytest.mark.usefixtures("with_no_free_ids")
+def test_a_backend_that_the_grown_vocabulary_changes_is_announced(finished_run, talks, tmp_path, monkeypatch, capsys):
+    def backends(config, _):
+        return {"scan": Choice("pallas", ""), "head": Choice("xla" if config.model.vocab_size % 8 else "pallas", "")}
+
+    monkeypatch.setattr(start, "backends", backends)
+    begin(micro_config(talks[0], tmp_path, init_from=finished_run[0].out))
+    said = [line for line in capsys.readouterr().err.splitlines() if "backend" in line]
+    assert said == ["scan backend: pallas ()", "head backend: pallas ()", "head backend: xla ()"]
 
 
 def starting(config, source, monkeypatch):
