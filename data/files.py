@@ -97,8 +97,9 @@ def list_local(spec: str, sort: Callable[..., Listing] | None = None) -> Listing
         pattern = path.relative_to(root).as_posix()
         matches = spec and (_glob(root, pattern) or _glob(root, pattern.replace("[", "[[]")))
         if not matches:
+            where = "" if path.is_absolute() else f" in the current folder, {Path.cwd()}"
             raise DataError(
-                f"No file, folder or glob match at '{spec}'. Give an existing path, `sample`, `nemotron`, "
+                f"No file, folder or glob match at '{spec}'{where}. Give an existing path, `sample`, `nemotron`, "
                 "or hf://datasets/OWNER/NAME for a dataset on the Hub."
             )
         found = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}

@@ -86,6 +86,11 @@ def check_fits(stored: Tokenizer, tokenizer: Tokenizer, name: str) -> None:
         return tokenizer.bos_id == part.bos_id and tokenizer.pieces[: part.vocab_size] == part.pieces
 
     if not (is_within(stored) or is_within(stored.with_roles())):
+        if stored.spells_like(tokenizer.with_roles()):
+            raise DataError(
+                f"{name} was stored beside conversations, with role markers that this run's tokenizer lacks. Give "
+                "the conversations too, or store this text again by itself."
+            )
         raise DataError(
             f"{name} holds the tokens of another tokenizer than this run's. Use the tokenizer stored there, or "
             "store the text again with `tokenize --tokenizer`, which also takes a run's folder."

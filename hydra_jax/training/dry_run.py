@@ -51,7 +51,10 @@ class Plan:
 
 def plan(config: Config) -> Plan:
     if config.init_from is not None:
-        raise HydraError("--dry-run takes the model's shape from the flags, so give those instead of --init-from.")
+        raise HydraError(
+            f"--dry-run opens no model, and this run starts from {config.init_from}. Give that model's shape as flags "
+            "instead of --init-from, with no --out."
+        )
     request = config.mesh_request or Request(jax.device_count(), backends.default_device().device_kind)
     card = card_of(request.kind)
     if card is None and config.mesh is not None and not request.is_cpu:

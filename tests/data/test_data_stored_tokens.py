@@ -25,6 +25,7 @@ from hydra_jax import data, preset
 from hydra_jax.base import atomic
 from hydra_jax.cli import main
 from hydra_jax.data import DataConfig, DataError, Tokenizer, inspection, tokenizing
+from hydra_jax.data.token_folder import check_fits
 from hydra_jax.reporting.display import Display
 from hydra_jax.training import start
 
@@ -165,6 +166,8 @@ def test_a_run_needs_the_same_ids_but_may_have_gained_roles(folder):
     assert take(corpus, 1, byte_tokenizer().with_roles())[0].tokens.tolist() == take(corpus, 1)[0].tokens.tolist()
     with pytest.raises(DataError, match="tokens of another tokenizer"):
         take(corpus, 1, Tokenizer.train(TEXTS, 300))
+    with pytest.raises(DataError, match="role markers that this run's tokenizer lacks"):
+        check_fits(byte_tokenizer().with_roles(), byte_tokenizer(), "tokens")
 
 
 def test_a_blend_keeps_its_weights_and_conversations_their_targets(source, tmp_path):
