@@ -31,8 +31,8 @@ def check_fits(config: Config, placement: Placement) -> None:
         "The loss": (min(in_pass, config.loss_chunk // 2) * model.vocab_size * item, "--loss-chunk"),
         "Attention's cache": (2 * model.mixers.count("A") * model.window * model.width * item, "--model.window"),
     }
-    stats = default_device().memory_stats()
-    memory = stats["bytes_limit"] if stats else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    stats = default_device().memory_stats() or {}  # A GPU's `cuda_async` allocator can report a limit of zero.
+    memory = stats.get("bytes_limit") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for part, (size, flags) in needs.items():
         if size > memory:
             raise HydraError(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import types
 
 import pytest
 from micro_run import MICRO_MODEL, exact_metrics, micro_config
@@ -78,6 +79,14 @@ def test_a_run_that_no_device_holds_is_refused(shape, changes, message):
     config = preset("tiny", model=dataclasses.replace(MICRO_MODEL, **shape), **changes)
     with pytest.raises(HydraError, match=message):
         capacity.check_fits(config, ONE_DEVICE)
+
+
+def test_an_allocator_that_reports_no_limit_refuses_no_small_run(monkeypatch):
+    device = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": 0})
+    monkeypatch.setattr(capacity, "default_device", lambda: device)
+    capacity.check_fits(preset("tiny"), ONE_DEVICE)
+    with pytest.raises(HydraError, match="The model needs"):
+        capacity.check_fits(preset("tiny", model=dataclasses.replace(MICRO_MODEL, width=2**20)), ONE_DEVICE)
 
 
 def test_the_longest_run_trains_with_every_cap_out_of_reach(micro_corpus, tmp_path, capsys):
