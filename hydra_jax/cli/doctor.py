@@ -11,7 +11,7 @@ from hydra_jax.cli.train import config_from
 
 HELP = f"""usage: {PROGRAM} doctor [the flags of train] [--json]
 
-Checks in about two minutes that this machine can train: the driver and the
+Checks in a minute or two that this machine can train: the driver and the
 versions, disk space, the data, each kernel against its reference, a
 collective's bandwidth, and that steps repeat bit for bit. It says how to mend
 each failure, and exits with status 1 if there is one.

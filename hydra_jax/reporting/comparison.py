@@ -15,6 +15,7 @@ from rich.cells import cell_len
 from hydra_jax.base import atomic
 from hydra_jax.base.errors import HydraError, printable
 from hydra_jax.base.paths import expand
+from hydra_jax.base.urls import is_url
 from hydra_jax.config.changes import walk
 from hydra_jax.model.size import parameter_count
 from hydra_jax.reporting.plot import comparison_plot
@@ -114,7 +115,7 @@ def compare(given: Iterable[Any], plot: str | Path | None) -> Comparison:
 
 
 def _run_folder(path: Any) -> Path:
-    if isinstance(path, str) and "://" in path:
+    if is_url(path):
         raise HydraError(f"compare takes no URL. Download the {run_folder.RECORD} and {run_folder.METRICS} of {path}.")
     if model_folder.is_model_folder(folder := expand(path)):
         raise HydraError(f"{folder} is an export or an import, and has no metrics. Give the folder of its run.")

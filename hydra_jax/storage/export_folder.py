@@ -2,8 +2,6 @@
 
 import contextlib
 import errno
-import os
-import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -11,6 +9,7 @@ from types import MappingProxyType
 from hydra_jax.base import atomic, checksums
 from hydra_jax.base.errors import HydraError
 from hydra_jax.base.paths import expand
+from hydra_jax.base.urls import is_url
 
 CARD = "README.md"
 """The model card. It is there to be edited, so it has no checksum."""
@@ -28,9 +27,9 @@ _TOKENIZERS = {"hydra_tokenizer.json", "tokenizer.json", "tokenizer_config.json"
 
 
 def local_folder(out: str | Path) -> Path:
-    """The folder that `--out` names. A URL is refused, even if `Path` has dropped one of its slashes."""
+    """The folder that `--out` names. A URL is refused."""
     folder = expand(out)
-    if re.match(r"[A-Za-z][\w+.-]*://|(gs|s3|hf|https?):/", os.fspath(out)):
+    if is_url(out):
         raise HydraError(
             f"--out takes a folder, and {out} is a URL. Write to a disk or a mounted bucket, and copy it from there."
         )

@@ -130,6 +130,7 @@ def test_a_sweep_gets_a_row_for_each_run_and_names_stay_text(write_run):
         (["a", "./a/"], "two or more runs"),
         (["a", "gone"], "There is no run in gone"),
         (["a", "hf://me/mirror"], "takes no URL"),
+        (["a", "s3:/bucket/run"], "takes no URL"),
         (["a", str(Path(__file__).parents[1] / "fixtures/transformers_format_1")], "is an export or an import"),
         (["a", "b", "--plot", "plot.txt"], "End its name in .png"),
     ],
