@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
