@@ -17,15 +17,15 @@ LOG_IN = {
 _CREDENTIAL = re.compile(r"^[^/]*@|^[^/:]*:(?!\d+/).*@|[?#][\w.-]+=", re.DOTALL)
 
 
-def is_url(spec: object) -> bool:
-    """Of any kind, and even if `Path` has dropped one of its slashes."""
-    return re.match(r"[A-Za-z][\w+.-]*://|(gs|s3|hf|https?):/", str(spec)) is not None
-
-
 def scheme(spec: object) -> str | None:
     """A URL's scheme, or None for anything else."""
     found = re.match(r"([A-Za-z][\w+.-]*)://", spec) if isinstance(spec, str) else None
     return found[1] if found else None
+
+
+def is_url(text: str) -> bool:
+    """Of any kind, and even if `Path` has dropped one of its slashes."""
+    return scheme(text) is not None or text.startswith(("gs:/", "s3:/", "hf:/", "http:/", "https:/"))
 
 
 def refuse_credentials(spec: object, what: str = "The URL") -> None:

@@ -115,7 +115,7 @@ def compare(given: Iterable[Any], plot: str | Path | None) -> Comparison:
 
 
 def _run_folder(path: Any) -> Path:
-    if is_url(path):
+    if is_url(str(path)):
         raise HydraError(f"compare takes no URL. Download the {run_folder.RECORD} and {run_folder.METRICS} of {path}.")
     if model_folder.is_model_folder(folder := expand(path)):
         raise HydraError(f"{folder} is an export or an import, and has no metrics. Give the folder of its run.")

@@ -30,7 +30,7 @@ _TOKENIZERS = {"hydra_tokenizer.json", "tokenizer.json", "tokenizer_config.json"
 def local_folder(out: str | Path) -> Path:
     """The folder that `--out` names. A URL is refused."""
     folder = expand(out)
-    if is_url(out):
+    if is_url(os.fspath(out)):
         raise HydraError(
             f"--out takes a folder, and {out} is a URL. Write to a disk or a mounted bucket, and copy it from there."
         )
