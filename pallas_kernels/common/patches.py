@@ -127,6 +127,21 @@ def store_warp_sums(ref: Any, tile: Array) -> None:
     store(ref, tile)
 
 
+def store_last_row(ref: Any, tile: Array) -> None:
+    """The last four threads hold that row. Pallas could only store the whole tile, and load the row again."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), TILE))
+    def store(_: Any, row: Any, values: mgpu.FragmentedArray) -> None:
+        thread = mgpu.utils.thread_idx()
+        lane = arith.subi(arith.remui(thread, mgpu.c(128, thread.type)), mgpu.c(124, thread.type))
+        with mgpu.utils.when(arith.cmpi(arith.CmpIPredicate.sge, lane, mgpu.c(0, thread.type))):
+            for group, (_, lower) in enumerate(values.registers.reshape(-1, 2)):
+                column = arith.addi(arith.addi(lane, lane), mgpu.c(8 * group, thread.type))
+                vector.store(lower, row, [arith.index_castui(ir.IndexType.get(), column)], alignment=8)
+
+    store(ref, tile)
+
+
 def overlay(untiled: Any, tiled: Any) -> Any:
     """One buffer of 64 16-bit columns under two layouts, which at that width put every byte in the same place.
 

@@ -48,6 +48,7 @@ def interpreted():
         mock.patch.object(patches, "reciprocal", jnp.reciprocal),
         mock.patch.object(patches, "per_warp", _per_warp),  # The interpreter has no warps.
         mock.patch.object(patches, "store_warp_sums", _store_warp_sums),
+        mock.patch.object(patches, "store_last_row", lambda ref, tile: mosaic.store(ref, tile[-1])),
         mock.patch.object(patches, "overlay", lambda _, tiled: tiled),  # Nor do its unions share their bytes.
         mock.patch.object(patches, "views", lambda buffer: [buffer, buffer]),
         # The interpreter's callbacks are an effect, which `remat` would refuse to repeat.

@@ -16,18 +16,25 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from ...common import mosaic
+from ...common import mosaic, patches
 from ...common.mosaic import Ref, Sum, f16, f32
 from ..tables import CHUNK, DT, Tables
 from ..terms import wrap
 from . import tiles
 from .tiles import ANGLES, Bounds
 
+WHOLE = 1.5 * 2**23  # Near it, float32 has only whole numbers.
+
 
 class Angles(NamedTuple):
     radians: Float[Array, "rows chunks heads 64 32"]
     turns: Float[Array, "rows chunks heads 32"]
     """The last token's again, in float32 turns, since their errors add up along a row."""
+
+
+def _wrap_few(turns: Array) -> Array:
+    """`wrap` for a few turns, which rounds by adding. The instruction that rounds is eight times as slow as an add."""
+    return turns - (lax.optimization_barrier(turns + WHOLE) - WHOLE)
 
 
 def running_angles(tables: Tables, bounds: Bounds) -> Angles:
@@ -48,12 +55,11 @@ def running_angles(tables: Tables, bounds: Bounds) -> Angles:
             plgpu.commit_smem()
             dt = load_dt(jnp.minimum(head + 1, heads - 1))
             partial, _ = mosaic.multiply(Sum([(smem["earlier_s"], smem["steps_s"])]))
-            turns = wrap(jnp.add(*tiles.halves(partial)) + steps)
-            smem["turns_s"][:, :ANGLES] = turns
+            turns = _wrap_few(jnp.add(*tiles.halves(partial)) + steps)
             smem["radians_s"][...] = (turns * math.tau).astype(f16)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(smem["radians_s"], radians.at[row, chunk, head])
-            last[row, chunk, head] = mosaic.load_direct(smem["turns_s"].at[CHUNK - 1, :ANGLES], mosaic.TILE.reduce(0))
+            patches.store_last_row(last.at[row, chunk, head], turns)
             return dt
 
         lax.fori_loop(0, heads, step, load_dt(0))
@@ -66,7 +72,6 @@ def running_angles(tables: Tables, bounds: Bounds) -> Angles:
             scratch_types={
                 "earlier_s": mosaic.operand_buffer(CHUNK, CHUNK, dtype=f16),
                 "steps_s": mosaic.operand_buffer(CHUNK, 2 * ANGLES, dtype=f16),
-                "turns_s": plgpu.SMEM((CHUNK, ANGLES + 8), f32),  # Padded, to spread a column over the banks.
                 "radians_s": tiles.angle_buffer(),
             },
             grid={"row": rows, "chunk": chunks},

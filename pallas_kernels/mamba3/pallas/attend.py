@@ -18,7 +18,7 @@ from .angles import running_angles
 from .backward_chunks import chunk_gradients, table_gradients
 from .bounds import angle_bounds, make_bounds
 from .forward import forward
-from .segments import Segments, make_segments
+from .segments import Cuts, find_cuts
 from .states import state_gradients
 from .tiles import ANGLES, HEAD, STATE, Bounds
 
@@ -69,7 +69,7 @@ def attend(
 
 type Results = tuple[Array, Array | None]
 type Inputs = tuple[Projection, Tables, Bounds, Array | None, Ssm | None]
-type Residuals = tuple[Operands, Segments | None, Array | None, Array | None]
+type Residuals = tuple[Operands, Cuts | None, Array | None, Array | None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
@@ -83,20 +83,18 @@ def _forward(
 ) -> tuple[Results, Residuals]:
     projection, tables, bounds, mimo_x, initial = inputs
     operands = Operands(projection, tables, bounds, running_angles(tables, angle_bounds(bounds, layout.rank)), mimo_x)
-    segments = make_segments(operands)
-    y, final, entering = forward(
-        operands, segments, initial, layout, keep_final=keep_final, keep_entering=keep_entering
-    )
-    return (y, final), (operands, segments, entering, initial)
+    cuts = find_cuts(operands)
+    y, final, entering = forward(operands, cuts, initial, layout, keep_final=keep_final, keep_entering=keep_entering)
+    return (y, final), (operands, cuts, entering, initial)
 
 
 @functools.partial(jax.jit, static_argnames="layout")
 def _backward(layout: ScanLayout, residuals: tuple[Residuals, Array | None], cotangents: Results) -> tuple[Any]:
-    (operands, segments, entering, initial), y = residuals
+    (operands, cuts, entering, initial), y = residuals
     assert entering is not None
     # The final state acts as one more query after the last token, so the chunks' angles get no gradient from its turn.
     d_y, d_final = cotangents
-    d_leaving, d_initial = state_gradients(operands, segments, d_y, d_final, layout, keep_initial=initial is not None)
+    d_leaving, d_initial = state_gradients(operands, cuts, d_y, d_final, layout, keep_initial=initial is not None)
     sums = chunk_gradients(operands, entering, d_leaving, y, d_y, layout)
     d_large, d_tables = sums.d_projection, table_gradients(sums, layout.rank)
     d_projection, d_mimo_x = (d_large, None) if is_plain(layout) else _from_slots(d_large, operands, layout)

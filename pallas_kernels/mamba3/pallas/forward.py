@@ -12,16 +12,16 @@ from ..operands import ScanLayout, ScanOutput, Ssm
 from ..tables import CHUNK, READ, SKIP, WRITE, ChunkStates, Operands
 from ..terms import KEY, QUERY
 from . import tiles
-from .segments import TOGETHER, Segments, Unit, kernel, starting_state
-from .states import starting_states
-from .tiles import ANGLES, HEAD, STATE
+from .segments import TOGETHER, Cuts, OwnBuffers, Start, Unit, kernel, starting_state
+from .states import find_start
+from .tiles import ANGLES, HEAD, STATE, STILL, TURNING
 
 VECTORS = {KEY: "key_s", QUERY: "query_s"}
 
 
 def forward(
     operands: Operands,
-    segments: Segments | None,
+    cuts: Cuts | None,
     initial: Ssm | None,
     layout: ScanLayout,
     *,
@@ -37,7 +37,7 @@ def forward(
     rank, gates = layout.rank, is_plain(layout)
 
     def mamba3_forward(
-        unit: Unit, operands: Operands, starting: Ref, y: Ref, final: Ref, entering: Ref, **smem: Ref
+        unit: Unit, smem: OwnBuffers, operands: Operands, start: Start, y: Ref, final: Ref, entering: Ref
     ) -> None:
         projection, tables, bounds, angles, mimo_x = operands
         row, _, head, first, stop = unit
@@ -71,7 +71,9 @@ def forward(
             cos, sin = tiles.cos_sin(mosaic.load(radians_s))
             plgpu.barrier_wait(smem["vectors_loaded"])
             for side, vectors in ((KEY, key_s), (QUERY, query_s)):
-                vectors[...] = tiles.head_vectors(vectors, smem["bias_s"].at[side], cos, sin)
+                for half in (TURNING, STILL):  # Both at once would spill, and a few spills cost a tenth of the time.
+                    biased = mosaic.load(vectors.at[:, half]) + tiles.per_rank(smem["bias_s"].at[side, ..., half])
+                    vectors[:, half] = tiles.rotate(biased, cos, sin) if half is TURNING else biased
             plgpu.barrier_wait(smem["x_loaded"])
             if rank > 1:
                 x_s[...] = mosaic.load(x_s) * tiles.per_rank(smem["mimo_x_s"])
@@ -116,7 +118,7 @@ def forward(
         if rank > 1:
             smem["mimo_x_s"][...] = mimo_x[head].astype(bf16)
         plgpu.commit_smem()
-        state = lax.fori_loop(first, stop, step, starting_state(unit, starting))
+        state = lax.fori_loop(first, stop, step, starting_state(unit, start, backwards=False))
         if keep_final:
             pl.when(stop == chunks)(lambda: mosaic.store(final.at[row, head], state))
         plgpu.wait_smem_to_gmem(0)
@@ -145,5 +147,5 @@ def forward(
         },
         operands=operands,
         together=TOGETHER if rank == 1 else TOGETHER - 1,
-    )(operands, starting_states(operands, segments, initial, layout))
+    )(operands, find_start(operands, cuts, initial, layout))
     return y, final, entering

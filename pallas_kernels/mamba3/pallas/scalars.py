@@ -24,6 +24,9 @@ from .tiles import ANGLES, Bounds, Overlap
 
 PARTS = 3  # Three bfloat16 numbers hold a float32.
 
+type Written = Float[Array, "rows chunks 64 heads"]
+"""How strongly each token is written."""
+
 
 class _Row(NamedTuple):
     """What the activations of one row of tokens are made from."""
@@ -51,7 +54,7 @@ class _Row(NamedTuple):
         return lax.logistic(raw), jnp.where(follows != 0, lax.logistic(-raw), 0.0)
 
     def weight(self, chunk: Array, dt: Array, own: Array, before: Array, buffer: Ref) -> Array:
-        """How strongly each token is written, which includes the next token's second trapezoid term."""
+        """A token's `Written`, which includes the next token's second trapezoid term."""
         last = self.bounds.shape[0] - 1
         after = jnp.minimum(chunk + 1, last)
         ahead = jnp.where(chunk < last, 1.0, 0.0) * _softplus(self.raw_dt(after)) * self.trapezoid(after)[1]
@@ -70,20 +73,20 @@ class _Row(NamedTuple):
 
 def make_scalars(
     projection: Projection, weights: ScanWeights, bounds: Bounds, overlap: Overlap, layout: ScanLayout
-) -> tuple[Float[Array, "rows chunks 64 32"], Float[Array, "rows chunks heads 6 64"]]:
-    """Returns `Tables.speed` and `Tables.scalars`."""
+) -> tuple[Float[Array, "rows chunks 64 32"], Float[Array, "rows chunks heads 6 64"], Written]:
+    """Returns `Tables.speed`, `Tables.scalars`, and what `scalar_gradients` would take long to work out again."""
     rows, chunks, _, heads = overlap.shape
 
-    def mamba3_scalars(
-        projection: Ref, dt_bias: Ref, direct: Ref, bounds: Ref, overlap: Ref, speed: Ref, scalars: Ref, **smem: Ref
-    ) -> None:
+    def mamba3_scalars(inputs: tuple[Ref, ...], speed: Ref, scalars: Ref, written: Ref, **smem: Ref) -> None:
+        projection, dt_bias, direct, bounds, overlap = inputs
         row, chunk = lax.axis_index("row"), lax.axis_index("chunk")
         tokens = _Row(projection.at[row], bounds.at[row], dt_bias, layout)
         dt, (own, before) = _softplus(tokens.raw_dt(chunk)), tokens.trapezoid(chunk)
         log_decay = jnp.maximum(-math.log2(math.e) * tokens.decay_rate(chunk)[0] * dt, MIN_LOG2_DECAY)
         skip = dt * own * mosaic.load_direct(overlap.at[row, chunk]) + mosaic.per_column(direct)
         speeds = jnp.tanh(tokens.field("angle", chunk)) / 2
-        log_weight = jnp.log2(jnp.maximum(tokens.weight(chunk, dt, own, before, smem["rows_s"].at[0]), MIN_WEIGHT))
+        weight = tokens.weight(chunk, dt, own, before, smem["rows_s"])
+        log_weight = jnp.log2(jnp.maximum(weight, MIN_WEIGHT))
         _store_parts(log_decay, smem["parts_s"].at[0])
         earlier, later, _ = mosaic.multiply(
             *(Sum(_products(bounds.at[row, chunk], way, smem["parts_s"].at[0])) for way in (tiles.EARLIER, tiles.LATER))
@@ -100,16 +103,18 @@ def make_scalars(
             DT: dt,
         }.items():
             mosaic.store_transposed(scalars.at[row, chunk, :, which], tile)
-        speed[row, chunk] = speeds
+        speed[row, chunk], written[row, chunk] = speeds, weight
 
-    speed, scalars = mosaic.kernel(
+    speed, scalars, written = mosaic.kernel(
         mamba3_scalars,
-        write=[((rows, chunks, CHUNK, ANGLES), f32), ((rows, chunks, heads, len(SCALARS), CHUNK), f32)],
+        write=[
+            ((rows, chunks, *shape), f32) for shape in ((CHUNK, ANGLES), (heads, len(SCALARS), CHUNK), (CHUNK, heads))
+        ],
         scratch_types=_buffers(heads, 1),
         grid={"row": rows, "chunk": chunks},
         params=mosaic.PRECISE_PARAMS,
-    )(projection, weights.dt_bias, weights.D, bounds, overlap)
-    return speed, scalars
+    )((projection, weights.dt_bias, weights.D, bounds, overlap))
+    return speed, scalars, written
 
 
 def scalar_gradients(
@@ -119,39 +124,39 @@ def scalar_gradients(
     bounds: Bounds,
     overlap: Overlap,
     scalars: Float[Array, "rows chunks heads 6 64"],
+    written: Written,
     row_sums: Float[Array, "8 rows chunks heads 64"],
     d_speed: Float[Array, "2 rows chunks 64 32"],
     layout: ScanLayout,
-) -> tuple[Overlap, Float[Array, "2 heads"]]:
+) -> tuple[Overlap, Float[Array, "rows chunks 2 columns"]]:
     """Writes the columns after C, from what `chunk_gradients` gives.
 
-    Returns the gradient of the overlap, and those of `dt_bias` and D. Logarithms are natural here.
+    Returns the gradient of the overlap, and each chunk's of `dt_bias` and D, padded. Logarithms are natural here.
     """
     rows, chunks, _, heads = overlap.shape
     first = layout.columns["dt"].start
 
     def mamba3_scalar_gradients(inputs: tuple[Ref, ...], d_overlap: Ref, d_weights: Ref, **smem: Ref) -> None:
-        projection, dt_bias, bounds, overlap, scalars, row_sums, d_speed = inputs
+        projection, dt_bias, bounds, overlap, scalars, written, row_sums, d_speed = inputs
         row, chunk = lax.axis_index("row"), lax.axis_index("chunk")
         tokens = _Row(projection.at[row], bounds.at[row], dt_bias, layout)
 
         def summed(which: int, chunk: Array = chunk) -> Array:
             return mosaic.load_transposed(row_sums.at[which, row, chunk])
 
-        read, written = (mosaic.load_transposed(scalars.at[row, chunk, :, which]) for which in (READ, WRITE))
+        read, write, dt = (mosaic.load_transposed(scalars.at[row, chunk, :, which]) for which in (READ, WRITE, DT))
         d_read = summed(SCALE + QUERY)
         d_read += jnp.where(_is_last(heads), mosaic.broadcast_per_column(summed(KEPT).sum(axis=0)), 0.0)
-        d_source, d_remaining = summed(PAIRS + KEY), summed(SCALE + KEY) * written
+        d_source, d_remaining = summed(PAIRS + KEY), summed(SCALE + KEY) * write
         d_elapsed = summed(PAIRS + QUERY) - d_source + d_read * read
         _store_parts(d_elapsed, smem["parts_s"].at[0])
         _store_parts(d_remaining, smem["parts_s"].at[1])
         raw_dt, (own, before) = tokens.raw_dt(chunk), tokens.trapezoid(chunk)
-        dt = _softplus(raw_dt)
-        weight = tokens.weight(chunk, dt, own, before, smem["rows_s"].at[0])
+        weight = mosaic.load_direct(written.at[row, chunk])
         d_weight = jnp.where(weight > MIN_WEIGHT, (d_source + d_remaining) / weight, 0.0)
         # A chunk's last token is read only through the state, and its `WRITE` is its weight.
         behind = jnp.where(chunk > 0, 1.0, 0.0) * summed(SCALE + KEY, jnp.maximum(chunk - 1, 0))
-        d_before = _rows_from(CHUNK - 1, behind, d_weight, smem["rows_s"].at[1])
+        d_before = _rows_from(CHUNK - 1, behind, d_weight, smem["rows_s"])
 
         d_skip = summed(D_SKIP)
         d_weights[row, chunk, 1] = _padded(d_skip).sum(axis=0)
@@ -182,14 +187,14 @@ def scalar_gradients(
         scratch_types={**_buffers(heads, 2), "d_fields_s": mosaic.operand_buffer(CHUNK, layout.width - first)},
         grid={"row": rows, "chunk": chunks},
         params=mosaic.PRECISE_PARAMS,
-    )((projection, weights.dt_bias, bounds, overlap, scalars, row_sums, d_speed))
-    return d_overlap, jnp.stack([d_weights[:, :, which, :heads].sum(axis=(0, 1)) for which in range(2)])
+    )((projection, weights.dt_bias, bounds, overlap, scalars, written, row_sums, d_speed))
+    return d_overlap, d_weights
 
 
 def _buffers(heads: int, count: int) -> dict[str, Ref]:
-    """Room for that many calls of `_rows_from` and of `_store_parts`."""
+    """Room for one call of `_rows_from`, and that many of `_store_parts`."""
     return {
-        "rows_s": plgpu.SMEM((count, 2 * CHUNK, heads | 8), f32),  # An odd number of 8s avoids bank conflicts.
+        "rows_s": plgpu.SMEM((2 * CHUNK, heads | 8), f32),  # An odd number of 8s avoids bank conflicts.
         "parts_s": mosaic.operand_buffer(count, PARTS, CHUNK, _columns(heads), swizzle=64),
     }
 

@@ -1,42 +1,43 @@
 """Cuts long rows into segments, each for a warpgroup of its own, when the rows and heads alone would not fill the GPU.
 
 A segment decays and turns the state that enters it, and adds its own part. A first kernel finds each segment's part
-(`states.starting_states`), and a short pass over those finds the state where the real walk of each starts.
+(`states.find_start`), and the real walk of each begins by crossing the parts of those before it.
 """
 
 import dataclasses
 import functools
-import itertools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from ...common import mosaic
-from ...common.mosaic import Ref, f32
+from ...common.mosaic import Ref
 from ..operands import Ssm
-from ..tables import CHUNK, READ, Operands
-from ..terms import wrap
+from ..tables import CHUNK, Operands
 from . import tiles
-from .tiles import ANGLES, HALF, HEAD, STATE
+from .tiles import HEAD, STATE
 
 MULTIPROCESSORS, TOGETHER = 132, 3  # Of an H100 or an H200, and the warpgroups that each has room for.
-FEWEST, MOST = 3, 16  # Fewer segments would not pay for the first kernel, and more would make the fold long.
+FEWEST, MOST = 3, 16  # Fewer segments would not pay for the first kernel, and more would be many to cross.
 FEWEST_CHUNKS = 16
 
-type SegmentStates = Float[Array, "rows segments heads 64 128"]
+type Cuts = Int[Array, "rows segments 2"]
+"""How many of a segment's first chunks cannot reach the next segment, and of its last cannot read the one before."""
 
 
-class Segments(NamedTuple):
-    decay: Float[Array, "rows segments heads"]
-    turns: Float[Array, "rows segments heads 32"]
-    reach: Int[Array, "rows segments 2"]
-    """How many of a segment's last chunks reach the next segment, and how many of its first read the one before."""
+class Part(NamedTuple):
+    """What a segment does to a state: it multiplies it by `decay`, turns it, and adds its own `state`."""
+
+    state: Float[Array, "*units 64 128"]
+    decay: Float[Array, "*units 32"]
+    """The same for every angle."""
+    turns: Float[Array, "*units 32"]
 
 
 def segment_size(operands: Operands) -> int:
@@ -46,25 +47,16 @@ def segment_size(operands: Operands) -> int:
     return int(-(-total // count) if count >= FEWEST else total)
 
 
-def make_segments(operands: Operands) -> Segments | None:
-    """None if each row is one segment."""
+def find_cuts(operands: Operands) -> Cuts | None:
+    """None if each row is one segment. A short last segment counts as if it were whole."""
     size, total = segment_size(operands), operands.bounds.shape[1]
     if size == total:
         return None
-
-    def split(per_chunk: Array, fill: int) -> Array:
-        """XLA fuses a lookup into the sum after it, where padding would be a launch of its own."""
-        places = jnp.arange(-(-total // size) * size).reshape(-1, size)
-        return per_chunk.at[:, places].get(mode="fill", fill_value=fill)
-
-    index = jnp.arange(size, dtype=jnp.int32)[None, None]
-    is_cut = split(operands.bounds[:, :, tiles.CONTINUES, CHUNK - 1] == 0, False)
-    reach = size - jnp.where(is_cut, index, 0).max(axis=2), jnp.where(is_cut, index + 1, size).min(axis=2)
-    return Segments(
-        decay=split(operands.tables.scalars[..., READ, CHUNK - 1], 1).prod(axis=2),
-        turns=split(operands.angles.turns, 0).sum(axis=2),
-        reach=jnp.stack(reach, axis=2),
-    )
+    # XLA fuses a lookup into the maximum after it, where padding would be a launch of its own.
+    places = jnp.arange(-(-total // size) * size).reshape(-1, 1, size)
+    continues = operands.bounds[:, :, tiles.CONTINUES, CHUNK - 1].at[:, places].get(mode="fill", fill_value=1)
+    index = np.arange(size, dtype=np.int32)
+    return jnp.where(continues == 0, np.stack([index, index[::-1]])[None, None], 0).max(axis=3)
 
 
 class Unit(NamedTuple):
@@ -78,6 +70,21 @@ class Unit(NamedTuple):
     """The segment's first chunk, and the one after its last."""
 
 
+@dataclasses.dataclass(frozen=True)
+class OwnBuffers:
+    """A warpgroup's shared memory. Each use works out its address anew: kept through a loop, they would spill."""
+
+    stacked: dict[str, Ref]
+    kinds: dict[str, Any]
+    worker: Array
+
+    def __getitem__(self, name: str) -> Any:
+        worker = lax.optimization_barrier(self.worker)
+        if isinstance(self.kinds[name], plgpu.RefUnion):
+            return [view.at[worker] for view in self.stacked[name]]
+        return self.kinds[name] and self.stacked[name].at[worker]
+
+
 def kernel(
     body: Callable[..., None],
     write: Any,
@@ -86,33 +93,30 @@ def kernel(
     *,
     segments: slice = slice(None),
     together: int = TOGETHER,
+    uneven: bool = False,
 ) -> Any:
-    """A kernel whose body gets a `Unit` before its references, for each row and head and for those `segments`.
+    """A kernel for each row and head of those `segments`. Its body gets a `Unit`, `OwnBuffers` and its references.
 
     A block has up to `together` warpgroups, each with its own `buffers`. They share nothing, but only a block's size
-    can make the compiler leave registers for all of them.
+    can make the compiler leave registers for all of them. They take adjacent heads, unless the segments' work is
+    `uneven`: then a long walk should share its multiprocessor with short ones.
     """
     rows, total, heads = operands.tables.scalars.shape[:3]
     size = segment_size(operands)
     places = range(-(-total // size))[segments]
     units = rows * len(places) * heads
     together = min(together, -(-units // MULTIPROCESSORS))
+    blocks = -(-units // together)
 
     @functools.wraps(body)
     def run(*refs: Ref, **smem: Ref) -> None:
-        worker = lax.axis_index("worker")
-        number = lax.axis_index("block") * together + worker
+        worker, block = lax.axis_index("worker"), lax.axis_index("block")
+        number = worker * blocks + block if uneven else block * together + worker
         walk, head = mosaic.divide(number, heads)
         row, segment = lax.div(walk, len(places)), lax.rem(walk, len(places)) + places.start
         span = (0, total) if size == total else (segment * size, lax.min((segment + 1) * size, total))
-
-        def own_part(name: str) -> Any:
-            if isinstance(buffers[name], plgpu.RefUnion):
-                return [view.at[worker] for view in smem[name]]
-            return buffers[name] and smem[name].at[worker]
-
-        own = {name: own_part(name) for name in buffers}
-        pl.when(number < units)(lambda: body(Unit(row, segment, head, *span), *refs, **own))
+        own = OwnBuffers(smem, buffers, worker)
+        pl.when(number < units)(lambda: body(Unit(row, segment, head, *span), own, *refs))
 
     def stacked(buffer: Any) -> Any:
         if isinstance(buffer, plgpu.Barrier):
@@ -122,45 +126,37 @@ def kernel(
         return buffer and plgpu.SMEM((together, *buffer.shape), buffer.dtype, transforms=buffer.transforms)
 
     scratch = {name: stacked(buffer) for name, buffer in buffers.items()}
-    grid = {"block": -(-units // together)}
-    return mosaic.kernel(run, write, grid, scratch_types=scratch, num_threads=together, thread_name="worker")
+    options = {"scratch_types": scratch, "num_threads": together, "thread_name": "worker"}
+    return mosaic.kernel(run, write, {"block": blocks}, **options)
 
 
-def fold(
-    at_end: Ssm | None, parts: Float[Array, "rows segments-1 heads 64 128"], segments: Segments, *, backwards: bool
-) -> SegmentStates:
-    """The state where each segment's walk starts, from that where its row's does. A block takes 16 channels."""
-    rows, count, heads = segments.decay.shape
-    order = range(count)[::-1] if backwards else range(count)
+class Start(NamedTuple):
+    """What the state where a unit starts is made from."""
 
-    def mamba3_fold(at_end: Ref, parts: Ref, decay: Ref, turns: Ref, states: Ref) -> None:
-        piece, row, head = (lax.axis_index(name) for name in ("piece", "row", "head"))
-        half, angle = lax.div(piece, ANGLES // 8), lax.rem(piece, ANGLES // 8) * 8
-        columns = [pl.ds(half * HALF + first + angle, 8) for first in (0, ANGLES)]
-
-        def load(state: Ref) -> list[Array]:
-            return [mosaic.load_direct(state.at[:, part]) for part in columns]
-
-        def crossing(segment: int) -> tuple[Array, ...]:
-            turn = mosaic.load_direct(turns.at[row, segment, head, pl.ds(angle, 8)], mosaic.TILE.reduce(0))
-            return turn, decay[row, segment, head], *load(parts.at[row, segment - backwards, head])
-
-        crossings = [crossing(segment) for segment in order[:-1]]  # All loads first, so that they wait together.
-        real, imaginary = [mosaic.zeros(HEAD, 8)] * 2 if at_end is None else load(at_end.at[row, head])
-        for segment, step in itertools.zip_longest(order, crossings):
-            states[row, segment, head, :, columns[0]], states[row, segment, head, :, columns[1]] = real, imaginary
-            if step is not None:
-                turn, factor, *part = step
-                radians = wrap(turn) * jnp.where(half == 0, math.tau if backwards else -math.tau, 0.0)
-                cos, sin = (mosaic.broadcast_per_column(x * factor) for x in tiles.cos_sin(radians, f32))
-                real, imaginary = real * cos - imaginary * sin + part[0], real * sin + imaginary * cos + part[1]
-
-    grid = {"piece": STATE // 16, "row": rows, "head": heads}
-    launch = mosaic.kernel(mamba3_fold, ((rows, count, heads, HEAD, STATE), f32), grid)
-    states: Array = launch(at_end, parts, segments.decay, segments.turns)
-    return states
+    state: Ssm | None
+    """Where the row's walk starts."""
+    parts: Part | None
+    """Of every segment but the one where that walk ends."""
 
 
-def starting_state(unit: Unit, states: Ref | None) -> Array:
-    """In a kernel, the unit's own of the `SegmentStates`, or zero."""
-    return mosaic.zeros(HEAD, STATE) if states is None else mosaic.load_direct(states.at[unit[:3]])
+def starting_state(unit: Unit, start: Start, *, backwards: bool) -> Array:
+    """In a kernel, takes the row's state across the segments before the unit's own."""
+    row, segment, head, *_ = unit
+    state = mosaic.zeros(HEAD, STATE) if start.state is None else mosaic.load_direct(start.state.at[row, head])
+    if (parts := start.parts) is None:
+        return state
+    count = parts.decay.shape[1]
+    stop = count - segment if backwards else segment
+
+    def part(index: Array | int) -> Part:
+        return Part._make(field.at[row, count - 1 - index if backwards else index, head] for field in parts)
+
+    def cross(index: Array, state: Array) -> Array:
+        added, decay, turns = part(index)
+        turned = tiles.turn_state(state * decay[0], tiles.load_turn(turns, backwards=backwards))
+        return turned + mosaic.load_direct(added)
+
+    # Nothing passes a segment whose decay is zero, as with a document's start in it.
+    closed = (jnp.where((index < stop) & (part(index).decay[0] == 0), index, 0) for index in range(count))
+    state = lax.fori_loop(functools.reduce(lax.max, closed), stop, cross, state)
+    return state

@@ -7,6 +7,7 @@ is the only part of the backward pass that runs in order.
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -17,43 +18,48 @@ from ...common.mosaic import Ref, Sum, bf16, f32
 from ..gate import is_plain
 from ..operands import ScanLayout, ScanOutput, Ssm
 from ..tables import CHUNK, READ, WRITE, Operands
-from ..terms import KEY, QUERY
+from ..terms import KEY, QUERY, wrap
 from . import tiles
-from .segments import Segments, SegmentStates, Unit, fold, kernel, starting_state
+from .segments import Cuts, OwnBuffers, Part, Start, Unit, kernel, segment_size, starting_state
 from .tiles import ANGLES, HEAD, STATE
 
 
-def starting_states(
-    operands: Operands, segments: Segments | None, at_end: Ssm | None, layout: ScanLayout, d_y: ScanOutput | None = None
-) -> SegmentStates | None:
-    """The state entering each segment, given the initial one. With `d_y`, the gradient of the one leaving it.
+def find_start(
+    operands: Operands, cuts: Cuts | None, at_end: Ssm | None, layout: ScanLayout, d_y: ScanOutput | None = None
+) -> Start:
+    """The start of a walk from the initial state. With `d_y`, of one back from the final state's gradient.
 
     A segment's part needs no chunks that a document's start cuts off, which in packed rows are most.
     """
-    if segments is None:
-        return None if at_end is None else at_end[:, None]
-    (rows, count, heads), backwards = segments.decay.shape, d_y is not None
+    if cuts is None:
+        return Start(at_end, None)
+    (rows, count, _), size, backwards = cuts.shape, segment_size(operands), d_y is not None
 
-    def mamba3_segment_parts(unit: Unit, operands: Operands, d_y: Ref, reach: Ref, parts: Ref, **smem: Ref) -> None:
+    def mamba3_segment_parts(
+        unit: Unit, smem: OwnBuffers, operands: Operands, d_y: Ref, cuts: Ref, parts: Part
+    ) -> None:
         row, segment, head, first, stop = unit
-        chunks = reach[row, segment, int(backwards)]
-        unit = unit._replace(stop=lax.min(first + chunks, stop)) if backwards else unit._replace(first=stop - chunks)
-        part = _walk(unit, operands, d_y, layout, smem)
-        parts[row, segment - backwards, head] = part
+        cut = cuts[row, segment, int(backwards)]
+        unit = unit._replace(stop=lax.min(first + size - cut, stop)) if backwards else unit._replace(first=first + cut)
+        for field, value in zip(parts, _walk(unit, operands, d_y, layout, smem, Start(None, None)), strict=True):
+            field[row, segment - backwards, head] = value
 
+    shapes = (HEAD, STATE), (ANGLES,), (ANGLES,)
     launch = kernel(
         mamba3_segment_parts,
-        write=((rows, count - 1, heads, HEAD, STATE), f32),
+        write=[Part._make(((rows, count - 1, layout.heads, *shape), f32) for shape in shapes)],
         operands=operands,
         buffers=_buffers(operands, layout, backwards),
         segments=slice(1, None) if backwards else slice(-1),
+        uneven=True,
     )
-    return fold(at_end, launch(operands._replace(bounds=None), d_y, segments.reach), segments, backwards=backwards)
+    (parts,) = launch(operands._replace(bounds=None), d_y, cuts)
+    return Start(at_end, parts)
 
 
 def state_gradients(
     operands: Operands,
-    segments: Segments | None,
+    cuts: Cuts | None,
     d_y: ScanOutput,
     d_final: Ssm | None,
     layout: ScanLayout,
@@ -68,9 +74,9 @@ def state_gradients(
     rows, chunks, heads = operands.tables.scalars.shape[:3]
 
     def mamba3_state_gradients(
-        unit: Unit, inputs: tuple[Any, ...], d_leaving: Ref, d_initial: Ref, **smem: Ref
+        unit: Unit, smem: OwnBuffers, inputs: tuple[Any, ...], d_leaving: Ref, d_initial: Ref
     ) -> None:
-        operands, d_y, starting = inputs
+        operands, d_y, start = inputs
         row, head = unit.row, unit.head
 
         def place(chunk: Array) -> Ref:
@@ -78,7 +84,7 @@ def state_gradients(
                 return tiles.wide_window(d_leaving, row, chunk, tiles.parking_place(head, heads))
             return d_leaving.at[row, chunk, head]
 
-        d_state = _walk(unit, operands, d_y, layout, smem, starting, place)
+        d_state = _walk(unit, operands, d_y, layout, smem, start, place).state
         if keep_initial:
             pl.when(unit.first == 0)(lambda: mosaic.store(d_initial.at[row, head], d_state))
         plgpu.wait_smem_to_gmem(0)
@@ -92,7 +98,7 @@ def state_gradients(
         # 71 KiB, so that three warpgroups share a multiprocessor.
         buffers={**_buffers(operands, layout, True), "state_s": mosaic.operand_buffer(CHUNK, STATE)},
         operands=operands,
-    )((operands._replace(bounds=None, mimo_x=None), d_y, starting_states(operands, segments, d_final, layout, d_y)))
+    )((operands._replace(bounds=None, mimo_x=None), d_y, find_start(operands, cuts, d_final, layout, d_y)))
     return d_leaving, d_initial
 
 
@@ -116,10 +122,10 @@ def _walk(
     operands: Operands,
     d_y: Ref | None,
     layout: ScanLayout,
-    smem: dict[str, Ref],
-    starting: Ref | None = None,
+    smem: OwnBuffers,
+    start: Start,
     place: Callable[[Array], Ref] | None = None,
-) -> Array:
+) -> Part:
     """Takes a state through the unit's chunks, backwards if there is a `d_y`. It stores each state in its `place`."""
     projection, tables, _, angles, mimo_x = operands
     row, _, head, first, stop = unit
@@ -144,8 +150,11 @@ def _walk(
             (tiles.shared_vectors(tables.vectors, row, chunk, tiles.vector_set(side, head, layout)), smem["shared_s"]),
         )
 
-    def step(done: Array, state: Array) -> Array:
+    def step(done: Array, part: Part) -> Part:
+        state, decay, turns = part
         plgpu.barrier_wait(smem["loaded"])
+        decay *= smem["factors_s"][0, CHUNK - 1]
+        turns += mosaic.load_direct(smem["turns_s"], mosaic.TILE.reduce(0))
         if backwards:
             state = tiles.turn_state(state, tiles.load_turn(smem["turns_s"], backwards=True))
         if place is not None:
@@ -167,12 +176,14 @@ def _walk(
             plgpu.copy_smem_to_gmem(smem["state_s"], place(chunk_after(done)))
         state, _ = mosaic.multiply(Sum([(written, smem["vectors_s"])], state))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # It is a barrier too.
-        return state if turn is None else tiles.turn_state(state, turn)
+        return Part(state if turn is None else tiles.turn_state(state, turn), decay, turns)
 
     fetch(chunk_after(0))
     smem["bias_s"][...] = tables.biases[head, side].astype(bf16)
     if smem["mimo_x_s"] is not None:
         smem["mimo_x_s"][...] = mimo_x[head].astype(bf16)
     plgpu.commit_smem()
-    state: Array = lax.fori_loop(0, stop - first, step, starting_state(unit, starting))
-    return state
+    zeros = plgpu.layout_cast(jnp.zeros(ANGLES, f32), mosaic.TILE.reduce(0))
+    part = Part(starting_state(unit, start, backwards=backwards), zeros + 1, zeros)
+    part = lax.fori_loop(0, stop - first, step, part)
+    return part._replace(turns=wrap(part.turns))

@@ -1,9 +1,8 @@
 """The kernels that normalise B and C and take their overlap, as `terms.make_terms` does, and its derivative."""
 
-import math
-
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
@@ -14,8 +13,6 @@ from ..tables import CHUNK, Vectors
 from ..terms import KEY, QUERY
 from . import tiles
 from .tiles import STATE, Overlap
-
-PARTS = 64
 
 
 def make_vectors(
@@ -72,51 +69,59 @@ def vector_gradients(
     d_vectors: Vectors,
     d_overlap: Overlap,
     layout: ScanLayout,
-) -> tuple[Float[Array, "2 128"], Float[Array, "heads 2 128"]]:
-    """Writes the columns of B and C. Returns the gradients of their norms' scales and, by the overlap, their biases."""
+) -> tuple[Float[Array, "rows chunks 2 128"], Float[Array, "rows chunks heads 2 128"]]:
+    """Writes the columns of B and C. Returns each chunk's gradients of their scales and, by the overlap, biases."""
     rows, chunks, _, heads = d_overlap.shape
 
-    def mamba3_vector_gradients(inputs: tuple[Ref, ...], d_scales: Ref, **smem: Ref) -> None:
+    def mamba3_vector_gradients(inputs: tuple[Ref, ...], d_scales: Ref, d_biases: Ref, **smem: Ref) -> None:
         projection, scales, biases, vectors, d_vectors, d_overlap = inputs
         row, chunk, side = (lax.axis_index(name) for name in ("row", "chunk", "side"))
+        other_s, other_biases_s = smem["other_s"], smem["other_biases_s"]
         mosaic.fetch(
             smem["loaded"],
             (_raw(projection, row, chunk, side, layout), smem["raw_s"]),
             (tiles.shared_vectors(d_vectors, row, chunk, side), smem["d_vectors_s"]),
-            (tiles.shared_vectors(vectors, row, chunk, 1 - side), smem["other_s"]),
-            (biases.at[1 - side], smem["other_biases_s"]),
+            (tiles.shared_vectors(vectors, row, chunk, 1 - side), other_s),
         )
-        by_head = mosaic.load_direct(d_overlap.at[row, chunk])
+        other_biases_s[...] = mosaic.zeros(CHUNK, STATE).astype(bf16)
+        plgpu.commit_smem()
+        mosaic.fetch(smem["loaded"], (biases.at[:, pl.ds((1 - side) * STATE, STATE)], other_biases_s.at[:heads]))
+        by_head = tiles.padded(mosaic.load_direct(d_overlap.at[row, chunk]), CHUNK)
         plgpu.barrier_wait(smem["loaded"])
-        start = mosaic.load_wide(smem["other_s"]) * mosaic.broadcast_per_row(by_head.sum(axis=1), STATE)
+        start = mosaic.load_wide(other_s) * mosaic.broadcast_per_row(by_head.sum(axis=1), STATE)
         start += mosaic.load_wide(smem["d_vectors_s"])
-        d_scaled, _ = mosaic.multiply(Sum([(tiles.padded(by_head, CHUNK).astype(bf16), smem["other_biases_s"])], start))
+        by_head_s = smem["d_vectors_s"].at[:, :CHUNK]
+        by_head_s[...] = by_head.astype(bf16)
+        plgpu.commit_smem()
+        d_scaled, _ = mosaic.multiply(Sum([(by_head_s, other_biases_s)], start))
         unit, factor = _unit(smem["raw_s"])
         d_scales[row, chunk, side] = (d_scaled * unit).sum(axis=0)
-        d_unit = d_scaled * mosaic.per_column(scales.at[side])
+        d_unit = d_scaled * jnp.where(side == KEY, *map(mosaic.per_column, scales))
         along = mosaic.broadcast_per_row((d_unit * unit).sum(axis=1) / STATE, STATE)
         smem["raw_s"][...] = (factor * (d_unit - unit * along)).astype(bf16)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(smem["raw_s"], _raw(d_projection, row, chunk, side, layout))
+
+        # These tiles have a row for each head.
+        of_head = mosaic.load_wide(mosaic.transposed(by_head_s)).sum(axis=1)
+        start = mosaic.load_wide(other_biases_s) * mosaic.broadcast_per_row(of_head, STATE)
+        other_biases_s[...] = mosaic.multiply(Sum([(mosaic.transposed(by_head_s), other_s)], start))[0].astype(bf16)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(other_biases_s.at[:heads], tiles.shared_vectors(d_biases, row, chunk, side))
         plgpu.wait_smem_to_gmem(0)
 
-    scales = jnp.stack([weights.B_norm, weights.C_norm])
-    by_side = jnp.pad(biases.astype(bf16).swapaxes(0, 1), ((0, 0), (0, CHUNK - heads), (0, 0)))
-    d_scales = mosaic.kernel(
+    scales, joined = (weights.B_norm, weights.C_norm), biases.astype(bf16).reshape(heads, -1)
+    d_scales, d_biases = mosaic.kernel(
         mamba3_vector_gradients,
-        write=((rows, chunks, 2, STATE), f32),
+        write=[((rows, chunks, 2, STATE), f32), ((rows, chunks, *joined.shape), bf16)],
         scratch_types={
             **dict.fromkeys(("raw_s", "d_vectors_s", "other_s", "other_biases_s"), mosaic.operand_buffer(CHUNK, STATE)),
             "loaded": plgpu.Barrier(num_arrivals=4),
         },
         grid={"row": rows, "chunk": chunks, "side": 2},
         params=mosaic.PRECISE_PARAMS,
-    )((projection, scales, by_side, vectors, d_vectors, d_overlap))
-    # In parts, since cuBLAS would leave so long a sum with so small a result to a few multiprocessors.
-    parts = (x.reshape(math.gcd(rows * chunks, PARTS), -1, x.shape[-1]) for x in (d_overlap.astype(bf16), vectors))
-    with_vectors = lax.optimization_barrier(jnp.einsum("pth,ptn->phn", *parts, preferred_element_type=f32)).sum(axis=0)
-    of_other = with_vectors.reshape(biases.shape) + d_overlap.sum(axis=(0, 1, 2))[:, None, None] * biases
-    return jnp.stack([d_scales[:, :, side].sum(axis=(0, 1)) for side in (KEY, QUERY)]), of_other[:, ::-1]
+    )((projection, scales, joined, vectors, d_vectors, d_overlap))
+    return d_scales, d_biases.reshape(rows, chunks, *biases.shape)
 
 
 def _raw(projection: Ref, row: Array, chunk: Array, side: Array | int, layout: ScanLayout) -> Ref:

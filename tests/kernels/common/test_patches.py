@@ -50,6 +50,7 @@ def test_the_inline_steps_lower():
     def body(out, table, sums):
         out[...] = tile = patches.reciprocal(patches.widen(patches.per_warp(table)))
         patches.store_warp_sums(sums, tile)
+        patches.store_last_row(out.at[0], tile)
 
     tables = [plgpu.SMEM((4, 64), dtype) for dtype in (jnp.bfloat16, jnp.float32)]
     kernel = mosaic.kernel(body, ((64, 64), jnp.float32), {"block": 1}, scratch_types=tables)

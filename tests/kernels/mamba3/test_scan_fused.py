@@ -13,7 +13,7 @@ from test_scan_transforms import vmap_and_remat
 
 from pallas_kernels.mamba3 import ScanLayout, chunks
 from pallas_kernels.mamba3.fields import split_fields
-from pallas_kernels.mamba3.pallas import backward_chunks, fused, scalars, tiles, vectors
+from pallas_kernels.mamba3.pallas import backward_chunks, fused, scalars, tiles, totals, vectors
 from pallas_kernels.mamba3.pallas.backward_chunks.block import PAIRS, Outputs
 from pallas_kernels.mamba3.pallas.bounds import make_bounds
 from pallas_kernels.mamba3.tables import DT, make_tables
@@ -42,8 +42,8 @@ def scalars_both_ways(_, layout, projection, weights, starts, sums, d_speed):
     overlap = jnp.broadcast_to((weights.B_bias * weights.C_bias).sum(-1), (*documents.shape, layout.heads))
     operands, d_projection = (projection, weights, make_bounds(documents), overlap), jax.new_ref(projection)
     made = scalars.make_scalars(*operands, layout)
-    scalars.scalar_gradients(d_projection, *operands, made[1], sums, d_speed, layout)
-    return (*tables, *pullback((d_tables.speed, d_tables.scalars))), (*made, jax.freeze(d_projection)[..., first:])
+    scalars.scalar_gradients(d_projection, *operands, *made[1:], sums, d_speed, layout)
+    return (*tables, *pullback((d_tables.speed, d_tables.scalars))), (*made[:2], jax.freeze(d_projection)[..., first:])
 
 
 @pytest.mark.parametrize("layout", [LAYOUT, ScanLayout(40, decay="softplus")], ids=["8", "40-softplus"])
@@ -80,7 +80,11 @@ def vectors_both_ways(_, layout, projection, weights, d_vectors, d_overlap):
     made, d_projection = vectors.make_vectors(projection, weights, biases, layout), jax.new_ref(projection)
     small = vectors.vector_gradients(d_projection, projection, weights, biases, made[0], d_vectors, d_overlap, layout)
     truth = *values, *pullback((d_vectors.astype(jnp.float32), d_overlap))
-    return truth, (*made, jax.freeze(d_projection)[..., columns], *small)
+    return truth, (
+        *made,
+        jax.freeze(d_projection)[..., columns],
+        *(parts.sum(axis=(0, 1), dtype=jnp.float32) for parts in small),
+    )
 
 
 def test_vectors_follow_their_definition_in_every_row():
@@ -94,6 +98,16 @@ def test_vectors_follow_their_definition_in_every_row():
     for truth, ours in zip(*results, strict=True):
         errors = np.linalg.norm(ours.astype(np.float32) - truth, axis=-1) / np.linalg.norm(truth, axis=-1)
         assert errors.max() < 1e-2
+
+
+def test_totals_sum_every_chunk_of_every_part():
+    random = np.random.default_rng(0)
+    small, *large = (random.integers(-9, 9, (2, 65, *shape)) for shape in [(2, 32), (2, 2, 64), (2, 2, 64)])
+    with on_cpu("pallas"):
+        pairs = [np.float32(small)], [np.float32(large[0]), large[1].astype(jnp.bfloat16)]
+        results = jax.device_get(jax.jit(totals.totals)(*pairs))
+    truths = *small.sum(axis=(0, 1)), *sum(large).sum(axis=(0, 1)).swapaxes(0, 1)
+    assert all(np.array_equal(*pair) for pair in zip(results, truths, strict=True))
 
 
 @pytest.mark.parametrize("heads", fused.HEADS)

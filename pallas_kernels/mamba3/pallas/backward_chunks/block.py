@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
@@ -63,7 +64,8 @@ def buffers(tables: Tables, layout: ScanLayout) -> dict[str, Any]:
         "mimo_x": plgpu.SMEM((rank, HEAD), bf16) if rank > 1 else None,
         "bias_sums": plgpu.SMEM((sides, patches.WARPS, STATE), f32),
         "pair_sums": plgpu.SMEM((patches.WARPS, CHUNK), f32),
-        "shared_loaded": plgpu.Barrier(num_arrivals=sides),
+        "later": plgpu.SMEM((2, CHUNK), jnp.int32),
+        "shared_loaded": plgpu.Barrier(num_arrivals=sides + 1),
         "loaded": plgpu.Barrier(num_arrivals=4 + rank + (rank > 1)),
         "gate_loaded": plgpu.Barrier(num_arrivals=2) if gates else None,
         "states_loaded": plgpu.Barrier(num_arrivals=sides),

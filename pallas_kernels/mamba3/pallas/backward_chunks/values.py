@@ -28,10 +28,11 @@ def run(block: Block) -> None:
     inputs, smem, layout = block.inputs, block.smem, block.layout
     for side in SIDES:
         mosaic.fetch(smem["shared_loaded"], (block.shared(inputs.tables.vectors, side), smem["shared"].at[side]))
+    later = inputs.bounds.at[block.row, block.chunk, tiles.LATER : tiles.CONTINUES]
+    mosaic.fetch(smem["shared_loaded"], (later, smem["later"]))  # In registers, the mask would make others spill.
     earlier = tiles.load_mask(inputs.angle_bounds.at[block.row, block.chunk], tiles.EARLIER)
     smem["earlier"][...] = tiles.mask_matrix(earlier, bf16)
     smem["speed"][...] = mosaic.load_direct(inputs.tables.speed.at[block.row, block.chunk]).astype(f16)
-    in_document = tiles.load_mask(inputs.bounds.at[block.row, block.chunk], tiles.LATER)
     plgpu.barrier_wait(smem["shared_loaded"])
 
     @pl.loop(0, block.heads)
@@ -47,7 +48,7 @@ def run(block: Block) -> None:
             mosaic.pinned(smem["vectors"])[side] = made[side]
         d_scores, weights = mosaic.multiply(
             Sum([(x, mosaic.transposed(d_out))]),
-            meanwhile=lambda: tiles.pair_weights(scalars, lax.optimization_barrier(in_document), transposed=True),
+            meanwhile=lambda: tiles.pair_weights(scalars, tiles.load_mask(smem["later"], 0), transposed=True),
         )
         for rank in range(layout.rank if layout.rank > 1 else 0):
             d_cross = tiles.own_token(d_scores[:, rank * size : (rank + 1) * size])
