@@ -75,22 +75,30 @@ def run(command: str, arguments) -> tuple[str, bool]:
     places = {"DIR": arguments.official, "CORPUS": arguments.data, "RUN": arguments.run, "OUT": str(arguments.out)}
     script, *words = (command if arguments.official else command.replace(" --official DIR", "")).split()
     if missing := [word for word in words if places.get(word, word) is None]:
-        return f"Skipped: it needs {' and '.join({'CORPUS': '--data', 'RUN': '--run'}[w] for w in missing)}.", False
+        skipped = f"Skipped: it needs {' and '.join({'CORPUS': '--data', 'RUN': '--run'}[w] for w in missing)}."
+        print(skipped)
+        return skipped, False
     words = [places.get(word, word) for word in words]
-    process = subprocess.run([sys.executable, FOLDER / script, *words], stdout=subprocess.PIPE, text=True, check=False)
+    printed = ""
+    with subprocess.Popen(
+        [sys.executable, "-u", FOLDER / script, *words], stdout=subprocess.PIPE, text=True
+    ) as process:
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            printed += line
     failure = f"\n\nIt failed with status {process.returncode}." if process.returncode else ""
     shown = shlex.join(["python", f"benchmarks/{script}", *words])
-    return f"```sh\n{shown}\n```\n\n{tables(process.stdout)}{failure}", bool(failure)
+    return f"```sh\n{shown}\n```\n\n{tables(printed)}{failure}", bool(failure)
 
 
 def main(argv=None):
     arguments, parts, failed = parse_arguments(argv), [], []
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name in arguments.only:
+        print(f"## {name}", flush=True)
         text, has_failed = run(BENCHMARKS[name], arguments)
         parts.append(f"## {name}\n\n{text}\n")
         failed += [name] * has_failed
-        print(parts[-1], flush=True)
         write(arguments.out / "tables.md", "\n".join(parts).encode())
     if failed:
         sys.exit(

@@ -1,5 +1,7 @@
 """The command that runs every benchmark."""
 
+import sys
+
 import pytest
 
 from benchmarks import run_all
@@ -10,6 +12,14 @@ print("| a |\\n|---|\\n| 1 |")
 for size in (1, 2):
     print(json.dumps({"size": size, "given": " ".join(sys.argv[1:])}))
 sys.exit("--fail" in sys.argv)
+"""
+WAITS_TO_BE_SEEN = """
+import pathlib, sys, time
+print("first figure")
+for _ in range(2000):
+    if pathlib.Path(sys.argv[1], "seen").exists():
+        sys.exit(print("second figure"))
+    time.sleep(0.01)
 """
 
 
@@ -31,3 +41,20 @@ def test_tables_are_written_past_a_failure_and_what_lacks_its_input_is_skipped(t
     assert "Skipped: it needs --run." in taught
     assert "x.py --data 'my texts'" in good
     assert "| 1 |\n\n| size | given |\n| --- | --- |\n| 1 | --data my texts |\n| 2 | --data my texts |" in good
+
+
+def test_a_line_is_shown_while_its_benchmark_still_runs(tmp_path, monkeypatch):
+    class Screen:
+        def write(self, text):
+            if "first figure" in text:
+                (tmp_path / "seen").touch()
+
+        def flush(self):
+            pass
+
+    (tmp_path / "x.py").write_text(WAITS_TO_BE_SEEN)
+    monkeypatch.setattr(run_all, "FOLDER", tmp_path)
+    monkeypatch.setattr(run_all, "BENCHMARKS", {"slow": "x.py OUT"})
+    monkeypatch.setattr(sys, "stdout", Screen())
+    run_all.main(["--out", str(tmp_path)])
+    assert "second figure" in (tmp_path / "tables.md").read_text()
