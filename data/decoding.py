@@ -22,11 +22,11 @@ else:
     from backports import zstd
 
 _ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd -d --long=31`
-_UNPACKERS: dict[bytes, Callable[[BinaryIO], io.BufferedIOBase]] = {  # by a pattern of the first bytes
-    rb"\x1f\x8b": lambda stream: gzip.GzipFile(fileobj=stream, mode="rb"),
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda stream: zstd.ZstdFile(stream, options=_ANY_WINDOW),
-    rb"\xfd7zXZ\x00": lzma.LZMAFile,
-    rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)": bz2.BZ2File,
+_UNPACKERS: dict[bytes, Callable[[BinaryIO], Iterator[bytes]]] = {  # by a pattern of the first bytes
+    rb"\x1f\x8b": lambda stream: _pieces(gzip.GzipFile(fileobj=stream, mode="rb")),
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda stream: _pieces(zstd.ZstdFile(stream, options=_ANY_WINDOW)),
+    rb"\xfd7zXZ\x00": lambda stream: _joined(stream, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ)),
+    rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)": lambda stream: _joined(stream, bz2.BZ2Decompressor),
 }
 
 CORRUPT = (EOFError, zlib.error, zstd.ZstdError, lzma.LZMAError)
@@ -39,8 +39,7 @@ def open_utf8(file: DataFile, stop: Event) -> Iterator[io.BufferedReader]:
         stream = cast(io.BufferedReader, raw)
         head = stream.peek(10)[:10]
         if unpack := next((unpack for magic, unpack in _UNPACKERS.items() if re.match(magic, head)), None):
-            unpacked = unpack(stream)
-            stream = io.BufferedReader(_Pieces(iter(lambda: unpacked.read(1 << 16), b"")))
+            stream = io.BufferedReader(_Pieces(unpack(stream)))
         elif file.compressed and not any(head[:4]):  # A failed download. Plain text under such a name is fine.
             raise OSError("it has no header of gzip, zstd, xz or bzip2")
         encoding = (legacy if file.legacy else json).detect_encoding(stream.peek(256)[:256])
@@ -48,6 +47,26 @@ def open_utf8(file: DataFile, stop: Event) -> Iterator[io.BufferedReader]:
             wide = io.TextIOWrapper(stream, encoding, "surrogatepass", newline="")
             stream = io.BufferedReader(_Pieces(iter(lambda: wide.read(1 << 16).encode(errors="surrogatepass"), b"")))
         yield stream
+
+
+def _pieces(stream: io.BufferedIOBase) -> Iterator[bytes]:
+    return iter(lambda: stream.read(1 << 16), b"")
+
+
+def _joined(stream: BinaryIO, start: Callable[[], lzma.LZMADecompressor | bz2.BZ2Decompressor]) -> Iterator[bytes]:
+    """Every part of a joined file. `LZMAFile` and `BZ2File` end without a word at padding, or at a damaged part."""
+    packed = b""
+    while packed or (packed := stream.read(1 << 16)):
+        if not (packed := packed.lstrip(b"\0")):
+            continue
+        part = start()
+        while not part.eof:
+            if part.needs_input and not (packed := packed or stream.read(1 << 16)):
+                raise EOFError("it ends before its end-of-stream marker")
+            piece, packed = part.decompress(packed, 1 << 16), b""
+            if piece:
+                yield piece
+        packed = part.unused_data
 
 
 class _Pieces(io.RawIOBase):

@@ -19,6 +19,7 @@ from hydra_jax.base.paths import expand
 
 from .legacy import role as legacy_role
 from .names import COMPRESSED, NOTES, PROJECT_FILES, TOKEN_INDEX, format_of, rank, role
+from .saved_datasets import stale_shards
 from .tokenizer import Tokenizer
 from .wording import first_few
 
@@ -150,9 +151,13 @@ def sort_out(
     role_of = legacy_role if legacy else role
     counted = [file for file in candidates if pattern or scoring or role_of(file.name) != "test"]
     lowest = min((rank(file.name) or 0 for file in counted), default=2)
+    shards = [file for file in candidates if file.format == "arrow" and lowest > 0]
+    stale = set(stale_shards(shards, by_name, is_whole=not pattern))
     for file in candidates:
         if (rank(file.name) or 0) > lowest:
             left_out[file.path] = "other types of file come first"
+        elif file in stale:
+            left_out[file.path] = "not part of the last save_to_disk"
         else:
             roles[role_of(file.name)].append(file)
     train, validation, tests = roles.values()

@@ -55,6 +55,24 @@ def test_compressed_text_joined_with_cat(tmp_path, suffix):
     assert read(saved(tmp_path / "b.txt", "BZh9 is how bzip2 begins")) == ["BZh9 is how bzip2 begins"]
 
 
+@pytest.mark.parametrize("suffix", [".gz", ".xz", ".bz2"])
+@pytest.mark.parametrize("zeros", [4, 200_000])
+def test_padding_between_joined_parts_loses_nothing(tmp_path, suffix, zeros):
+    texts = ["one " * 50_000, "", "".join(TEXTS)]
+    parts = [COMPRESSORS[suffix](text.encode()) + bytes(zeros) for text in texts]
+    (tmp_path / f"a.txt{suffix}").write_bytes(b"".join(parts))
+    assert read(tmp_path) == ["".join(texts)]
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".zst", ".xz", ".bz2"])
+def test_damage_at_the_start_of_a_later_part_is_refused(tmp_path, suffix):
+    first, second = COMPRESSORS[suffix](b"one "), COMPRESSORS[suffix](b"two")
+    for later in [second[:3], *(second[:at] + bytes([second[at] ^ 64]) + second[at + 1 :] for at in range(3))]:
+        (tmp_path / f"a.txt{suffix}").write_bytes(first + later)
+        with pytest.raises(DataError, match="damaged or cut short"):
+            read(tmp_path)
+
+
 @pytest.mark.parametrize("compression", ["uncompressed", "zstd"])
 def test_feather(tmp_path, small_blocks, compression):
     feather.write_feather(pa.Table.from_pylist(records()), tmp_path / "a.feather", compression, chunksize=50)
@@ -82,6 +100,29 @@ def test_a_folder_from_save_to_disk(tmp_path):
     assert list(tmp_path.glob("train/cache-*.arrow"))
     corpus = corpus_of(tmp_path)
     assert (sorted(corpus.sample(10**6)), corpus.validation()) == (sorted(splits["train"]), splits["validation"])
+
+
+def test_only_the_last_save_to_disk_is_read_and_it_must_be_whole(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"text": TEXTS})
+    datasets.DatasetDict({"train": rows, "extra": rows}).save_to_disk(tmp_path, num_shards={"train": 3})
+    datasets.DatasetDict({"train": rows.select(range(20))}).save_to_disk(tmp_path, num_shards={"train": 2})
+    assert len(list(tmp_path.rglob("*.arrow"))) == 6
+    assert read(tmp_path) == read(tmp_path / "train") == read(tmp_path / "*") == TEXTS[:20]
+    assert "left out (not part of the last save_to_disk): " in "\n".join(corpus_of(tmp_path).describe())
+    (tmp_path / "train/data-00001-of-00002.arrow").unlink()
+    with pytest.raises(DataError, match=r"state.json lists data-00001-of-00002.arrow, which is missing"):
+        read(tmp_path)
+    assert read(tmp_path / "train/*-of-00002.arrow") == TEXTS[:10]
+    (tmp_path / "train/state.json").write_text('{"_data_files": [')
+    with pytest.raises(DataError, match=r"state.json is damaged"):
+        read(tmp_path)
+
+
+def test_another_programs_state_changes_nothing(tmp_path):
+    write_records(tmp_path / "a.arrow", records())
+    (tmp_path / "state.json").write_text('{"step": 3}')
+    assert read(tmp_path) == TEXTS
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet", "a.arrow"])
