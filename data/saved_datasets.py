@@ -17,7 +17,7 @@ _INDEXES: dict[str, tuple[str, Callable[[Any], str]]] = {  # The key that lists 
 
 
 def stale_shards(shards: list["DataFile"], files: Mapping[str, "DataFile"], *, is_whole: bool) -> Iterator["DataFile"]:
-    """The Arrow files that their folder's index does not list. If `files` `is_whole`, no listed shard may be missing."""
+    """Those that their folder's index does not list. With `is_whole`, `files` must hold every shard that it lists."""
     parts: dict[str, dict[str, list[DataFile]]] = {}
     for shard in shards:
         folder, name = _split(shard.name)

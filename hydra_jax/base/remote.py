@@ -28,6 +28,8 @@ _THREADS = 4
 _HUB_SECONDS = 120.0
 _LIBRARIES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs")}
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
+# Those of a profile or a role are in no variable, so they are known by their form or by the word before them.
+_QUOTED_KEY = re.compile(r"(?i:((?:credential|signature|token|bearer)[=: ]+)[\w+/.=-]{12,})|\bA[KS]IA\w{16}")
 _LOGIN_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "DefaultCredentialsError")
 
 type Content = Path | bytes
@@ -292,4 +294,4 @@ def _words(error: Exception) -> str:
     text = " ".join(str(error).split()) or type(error).__name__
     for secret in (os.environ.get(name, "") for name in _SECRETS):
         text = text.replace(secret, "***") if len(secret) >= 8 else text
-    return redacted(text)[:300].rstrip(".")
+    return redacted(_QUOTED_KEY.sub(r"\1***", text))[:300].rstrip(".")

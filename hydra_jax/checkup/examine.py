@@ -25,6 +25,7 @@ FIXES = {
     "driver": "Install NVIDIA's driver, or restart after an update of it. Docker needs --gpus all.",
     "disk": "Give --out a folder that you may write to on a larger disk, or lower --keep-checkpoints.",
     "data": "Check --data and the network. For the Hub, check HF_TOKEN and HF_ENDPOINT too.",
+    "mirror": "Check --mirror, the network and the credentials. A run needs to list, read, write and delete there.",
     "kernel": f"Train with --backend xla. If the GPU's software passed, try another machine. {BUG}",
     "collective": "NCCL may not be using NVLink or InfiniBand: see `nvidia-smi topo -m`, and run with NCCL_DEBUG=INFO. "
     "Docker needs --shm-size 16g. If it hangs, try NCCL_LAUNCH_MODE=GROUP.",
@@ -61,6 +62,8 @@ def _checks(config: Config, version: str, stack: contextlib.ExitStack) -> Iterat
     yield attempt("GPU software", machine.gpu_software, REINSTALL)
     yield attempt("disk", functools.partial(machine.disk, config), FIXES["disk"])
     yield attempt("data", functools.partial(machine.data, config), FIXES["data"])
+    if config.mirror is not None:
+        yield attempt("mirror", functools.partial(machine.mirror_access, config, config.mirror), FIXES["mirror"])
     if placement is None:
         yield from (Check(name, "skipped", "it needs the devices", None, 0.0) for name in ("kernels", "training"))
         return

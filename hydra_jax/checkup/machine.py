@@ -1,10 +1,11 @@
-"""The checks of the software, the driver, the disk and the data."""
+"""The checks of the software, the driver, the disk, the data and the mirror."""
 
 import collections
 import dataclasses
 import importlib.metadata
 import os
 import platform
+import secrets
 import shutil
 import subprocess
 import tempfile
@@ -12,12 +13,13 @@ from pathlib import Path
 
 import jax
 
+from hydra_jax.base import urls
 from hydra_jax.checkup.report import Finding
 from hydra_jax.config import Config
 from hydra_jax.data import open_corpus
 from hydra_jax.htm.switch import htm_of
 from hydra_jax.runtime import gpu_stack
-from hydra_jax.storage import run_folder
+from hydra_jax.storage import mirror, run_folder
 from hydra_jax.training.step import state_shapes
 from pallas_kernels import backends
 from pallas_kernels.common import ptxas
@@ -126,3 +128,15 @@ def data(config: Config) -> Finding:
     sources = corpus.identity["sources"].values()
     files, size = (sum(source[key] for source in sources) for key in ("files", "bytes"))
     return Finding("ok", f"read from {config.data}: {files:,} file{'s' * (files != 1)} of {size / 1e6:,.1f} MB")
+
+
+def mirror_access(config: Config, spec: str) -> Finding:
+    """A hidden file does not take the place. On the Hub it would make a repository and commits, so it is left out."""
+    there = mirror.connect(spec, run_folder.path_of(config))
+    found = f"{there.url} {'is empty' if there.owner() is None else 'holds a run'}"
+    if urls.scheme(there.url) == "hf":
+        return Finding("ok", f"{found}; writing to it was not tried")
+    name = f".doctor-{secrets.token_hex(8)}"
+    there.remote.put({name: b""})
+    there.remote.remove([name])
+    return Finding("ok", f"{found}, and can be written to")

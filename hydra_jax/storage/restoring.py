@@ -1,5 +1,6 @@
 """Filling a run's folder from its mirror. A kill at any point leaves a folder from which the next start goes on."""
 
+import contextlib
 import json
 import logging
 import tempfile
@@ -8,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from hydra_jax.base import atomic
-from hydra_jax.base.errors import HydraError, OutageError
+from hydra_jax.base.errors import DataError, HydraError, OutageError
 from hydra_jax.base.remote import patiently
 from hydra_jax.data import Tokenizer
 from hydra_jax.storage import checkpoint_folder
@@ -19,8 +20,8 @@ from hydra_jax.storage.run_folder import CHECKPOINTS, RECORD, TOKENIZER, Record
 log = logging.getLogger(__name__)
 
 
-type Check = Callable[[Record, Tokenizer | None], None]
-"""Raises if this command cannot resume the run with that record and tokenizer."""
+type Check = Callable[[Record, Tokenizer | None, int], None]
+"""Raises if this command cannot resume the run with that record and tokenizer, whose budget must have so many steps."""
 
 
 def check_run(mirror: MirrorFolder, check: Check, patience: float) -> None:
@@ -36,15 +37,30 @@ def check_run(mirror: MirrorFolder, check: Check, patience: float) -> None:
     if TOKENIZER in entries:
         with tempfile.TemporaryDirectory() as folder:
             patiently(partial(mirror.fetch_file, TOKENIZER, Path(folder)), patience)
-            tokenizer = Tokenizer.load(Path(folder, TOKENIZER))
+            try:
+                tokenizer = Tokenizer.load(Path(folder, TOKENIZER))
+            except DataError as error:
+                cause = str(error).replace(folder, mirror.url)
+                raise DataError(f"{cause} Copy the run's own {TOKENIZER} to the mirror.") from None
+    least = patiently(partial(_least_budget, mirror), patience)
     try:
-        check(record, tokenizer)
+        check(record, tokenizer, least)
     except OutageError:
         raise
     except HydraError as error:
         raise HydraError(
             f"This command does not resume the run in {mirror.url}, and a new run needs another --mirror. {error}"
         ) from error
+
+
+def _least_budget(mirror: MirrorFolder) -> int:
+    """A budget must go past the newest checkpoint, unless it ended there."""
+    if not (done := max(mirror.steps(), default=0)):
+        return 0
+    saved = mirror.read(done, "record/data.json")
+    with contextlib.suppress(ValueError, HydraError):  # `restore` deals with a damaged checkpoint.
+        return done + (Record.from_json(json.loads(saved), mirror.url).steps != done)
+    return done
 
 
 def restore(mirror: MirrorFolder, folder: Path, owner: Owner, note: Callable[[str], None]) -> None:

@@ -179,9 +179,12 @@ def _store_new(run: Run) -> None:
         run.retina.save(run.folder / run_folder.RETINA)
 
 
-def check_resumes(config: Config, stored: Record, tokenizer: Tokenizer | None) -> None:
-    """Refuses settings or data with which a mirror's run cannot go on."""
-    _resuming(config, stored, open_corpus(config, stored.data, tokenizer), None, Display(quiet=True))
+def check_resumes(config: Config, stored: Record, tokenizer: Tokenizer | None, least_steps: int = 0) -> None:
+    """Refuses settings, data or a budget with which a mirror's run cannot go on. One in seconds is timed only later."""
+    config = _resuming(config, stored, open_corpus(config, stored.data, tokenizer), None, Display(quiet=True))
+    is_new = config.seconds is None and run_folder.BUDGET.intersection(differences(stored.config, config))
+    if is_new and (steps := budget.counted_steps(config)) < least_steps:
+        raise HydraError(f"That run has gone further: give a budget of at least {least_steps:,} steps, not {steps:,}.")
 
 
 def _resuming(config: Config, stored: Record, corpus: Corpus, folder: Path | None, display: Display) -> Config:

@@ -1,5 +1,6 @@
 """The doctor, on healthy parts and on parts that are broken on purpose."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -15,8 +16,10 @@ import jax
 import numpy as np
 import pytest
 from micro_run import micro_config
+from s3_server import s3 as s3
 
 import hydra_jax
+from hydra_jax.base import remote
 from hydra_jax.checkup import examine, kernels, machine, mesh
 from hydra_jax.checkup.cases import CASES, Case
 from hydra_jax.checkup.report import attempt
@@ -119,6 +122,20 @@ def test_each_failure_has_its_fix_and_the_other_checks_go_on(quick, hub, tmp_pat
     assert "These checks failed: devices, disk, data." in err
     assert all(f"fix: {examine.FIXES[name]}" in out for name in ("devices", "disk", "data"))
     assert "HTTP 503" in out and "3 failed" in out
+
+
+def test_a_mirror_must_exist_and_take_a_file_and_is_left_as_it_was(quick, s3, tmp_path, monkeypatch):
+    def check(url):
+        checks = examine._checks(hydra_jax.preset("tiny", mirror=url), "0", stack)
+        return next(f"{found.status} {found.detail}" for found in checks if found.name == "mirror")
+
+    monkeypatch.chdir(tmp_path)
+    with contextlib.ExitStack() as stack:
+        assert check(s3.url) == f"ok {s3.url} is empty, and can be written to"
+        assert not remote.connect(s3.url).entries()
+        assert re.match("failed .*A bucket must exist", check("s3://no-such-bucket/run"))
+        s3.fault = lambda method, _: 403 if method == "PUT" else None
+        assert check(s3.url).startswith("failed Cannot write to")
 
 
 @pytest.mark.parametrize(("driver", "extra"), [("570.172.08", "cuda12"), ("580.65.06", "cuda")])

@@ -332,7 +332,7 @@ def test_a_mirror_that_is_ahead_with_other_settings_does_not_replace_the_folders
     copy(disk, other)
     before = files_of(run)
     with pytest.raises(HydraError, match="--seed was 1, is 0"):
-        mirror.Mirror(disk, run, CONFIG, print).restore(lambda stored, _: check_resumable(stored.config, CONFIG, None))
+        mirror.Mirror(disk, run, CONFIG, print).restore(lambda stored, *_: check_resumable(stored.config, CONFIG, None))
     assert files_of(run) == before
 
 

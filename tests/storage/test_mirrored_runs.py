@@ -1,6 +1,7 @@
 """Real runs and models through a mirror."""
 
 import dataclasses
+import json
 import shutil
 from pathlib import Path
 
@@ -83,6 +84,37 @@ def test_another_runs_mirror_is_refused_before_anything_is_fetched_or_written(st
             hydra_jax.train(dataclasses.replace(stored, **changes))
         assert not Path("run").exists()
     assert {path: path.read_bytes() for path in Path("mirror").rglob("*") if path.is_file()} == before
+
+
+def test_a_budget_that_the_mirror_has_passed_is_refused_before_anything_is_fetched(stored):
+    with pytest.raises(HydraError, match="at least 24 steps, not 23"):
+        hydra_jax.train(dataclasses.replace(stored, steps=23))
+    saved = Path("mirror/checkpoints/24/record/data.json")
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"steps": 40}))
+    with pytest.raises(HydraError, match="at least 25 steps, not 23"):
+        hydra_jax.train(dataclasses.replace(stored, steps=23))
+    assert not Path("run").exists()
+
+
+def test_a_damaged_tokenizer_is_named_by_its_place_in_the_mirror(stored):
+    Path("mirror/tokenizer.json").write_text("{")
+    with pytest.raises(HydraError, match=f"{stored.mirror}/tokenizer.json is not a usable tokenizer"):
+        hydra_jax.train(stored)
+
+
+@pytest.mark.parametrize(
+    "quoted",
+    [
+        "Credential=hunter2hunter2/20260101/s3",
+        "token hunter2+hunter2=",
+        "Bearer ya29.hunter2-x",
+        "ASIAhunter2123456789",
+    ],
+)
+def test_keys_that_are_in_no_variable_are_blanked_too(quoted):
+    text = remote._words(OSError(f"The token has expired: {quoted}, so try again"))
+    assert "hunter2" not in text
+    assert text.startswith("The token has expired: ") and text.endswith("***, so try again")
 
 
 def test_a_checkpoint_from_before_checksums_gets_them_in_the_mirror(tmp_path, monkeypatch):
