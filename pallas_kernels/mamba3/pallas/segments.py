@@ -76,13 +76,17 @@ class OwnBuffers:
 
     stacked: dict[str, Ref]
     kinds: dict[str, Any]
-    worker: Array
+    slot: Array
+    stages: int
 
     def __getitem__(self, name: str) -> Any:
-        worker = lax.optimization_barrier(self.worker)
+        slot = lax.optimization_barrier(self.slot)
         if isinstance(self.kinds[name], plgpu.RefUnion):
-            return [view.at[worker] for view in self.stacked[name]]
-        return self.kinds[name] and self.stacked[name].at[worker]
+            return [view.at[slot] for view in self.stacked[name]]
+        return self.kinds[name] and self.stacked[name].at[slot]
+
+    def of_step(self, step: Array | int) -> "OwnBuffers":
+        return self if self.stages == 1 else dataclasses.replace(self, slot=self.slot + lax.rem(step, self.stages))
 
 
 def kernel(
@@ -93,13 +97,14 @@ def kernel(
     *,
     segments: slice = slice(None),
     together: int = TOGETHER,
+    stages: int = 1,
     uneven: bool = False,
 ) -> Any:
     """A kernel for each row and head of those `segments`. Its body gets a `Unit`, `OwnBuffers` and its references.
 
-    A block has up to `together` warpgroups, each with its own `buffers`. They share nothing, but only a block's size
-    can make the compiler leave registers for all of them. They take adjacent heads, unless the segments' work is
-    `uneven`: then a long walk should share its multiprocessor with short ones.
+    A block has up to `together` warpgroups, each with `stages` sets of `buffers`. They share nothing, but only a
+    block's size can make the compiler leave registers for all of them. They take adjacent heads, unless the segments'
+    work is `uneven`: then a long walk should share its multiprocessor with short ones.
     """
     rows, total, heads = operands.tables.scalars.shape[:3]
     size = segment_size(operands)
@@ -115,15 +120,15 @@ def kernel(
         walk, head = mosaic.divide(number, heads)
         row, segment = lax.div(walk, len(places)), lax.rem(walk, len(places)) + places.start
         span = (0, total) if size == total else (segment * size, lax.min((segment + 1) * size, total))
-        own = OwnBuffers(smem, buffers, worker)
+        own = OwnBuffers(smem, buffers, worker * stages, stages)
         pl.when(number < units)(lambda: body(Unit(row, segment, head, *span), own, *refs))
 
     def stacked(buffer: Any) -> Any:
         if isinstance(buffer, plgpu.Barrier):
-            return dataclasses.replace(buffer, num_barriers=together)
+            return dataclasses.replace(buffer, num_barriers=together * stages)
         if isinstance(buffer, plgpu.RefUnion):
             return plgpu.RefUnion(*map(stacked, buffer.refs))
-        return buffer and plgpu.SMEM((together, *buffer.shape), buffer.dtype, transforms=buffer.transforms)
+        return buffer and plgpu.SMEM((together * stages, *buffer.shape), buffer.dtype, transforms=buffer.transforms)
 
     scratch = {name: stacked(buffer) for name, buffer in buffers.items()}
     options = {"scratch_types": scratch, "num_threads": together, "thread_name": "worker"}

@@ -51,6 +51,7 @@ def find_start(
         operands=operands,
         buffers=_buffers(operands, layout, backwards),
         segments=slice(1, None) if backwards else slice(-1),
+        stages=2,  # The longest walk ends up alone on its multiprocessor, where no other covers its wait for a copy.
         uneven=True,
     )
     (parts,) = launch(operands._replace(bounds=None), d_y, cuts)
@@ -96,7 +97,8 @@ def state_gradients(
             ((rows, heads, HEAD, STATE), f32) if keep_initial else None,
         ],
         # 71 KiB, so that three warpgroups share a multiprocessor.
-        buffers={**_buffers(operands, layout, True), "state_s": mosaic.operand_buffer(CHUNK, STATE)},
+        buffers=_buffers(operands, layout, True)
+        | dict.fromkeys(("state_s", "vectors_s"), mosaic.operand_buffer(CHUNK, STATE)),
         operands=operands,
     )((operands._replace(bounds=None, mimo_x=None), d_y, find_start(operands, cuts, d_final, layout, d_y)))
     return d_leaving, d_initial
@@ -105,7 +107,7 @@ def state_gradients(
 def _buffers(operands: Operands, layout: ScanLayout, backwards: bool) -> dict[str, Any]:
     gates = backwards and is_plain(layout)
     return {
-        **dict.fromkeys(("shared_s", "vectors_s"), mosaic.operand_buffer(CHUNK, STATE)),
+        "shared_s": mosaic.operand_buffer(CHUNK, STATE),
         "values_s": tiles.window_buffer(),
         "z_s": tiles.window_buffer() if gates else None,
         "radians_s": tiles.angle_buffer(),
@@ -122,24 +124,28 @@ def _walk(
     operands: Operands,
     d_y: Ref | None,
     layout: ScanLayout,
-    smem: OwnBuffers,
+    buffers: OwnBuffers,
     start: Start,
     place: Callable[[Array], Ref] | None = None,
 ) -> Part:
-    """Takes a state through the unit's chunks, backwards if there is a `d_y`. It stores each state in its `place`."""
+    """Takes a state through the unit's chunks, backwards if there is a `d_y`. It stores each state in its `place`.
+
+    With one stage, a chunk's copies start before the product of the chunk before, whose vectors are kept apart for it.
+    """
     projection, tables, _, angles, mimo_x = operands
     row, _, head, first, stop = unit
-    backwards, values_s = d_y is not None, smem["values_s"]
-    side, factors = (QUERY, smem["factors_s"].at[0]) if backwards else (KEY, smem["factors_s"].at[WRITE - READ])
+    backwards, stages = d_y is not None, buffers.stages
+    side = QUERY if backwards else KEY
 
     def chunk_after(done: Array | int) -> Any:
         return stop - 1 - done if backwards else first + done
 
-    def fetch(chunk: Array | int) -> None:
+    def fetch(done: Array | int) -> None:
+        chunk, smem = chunk_after(done), buffers.of_step(done)
         if backwards:
-            values = [(tiles.window(d_y, row, chunk, head), values_s)]
+            values = [(tiles.window(d_y, row, chunk, head), smem["values_s"])]
         else:
-            values = tiles.window_copies(projection, row, chunk, layout.heads + head, values_s, layout.rank)
+            values = tiles.window_copies(projection, row, chunk, layout.heads + head, smem["values_s"], layout.rank)
         mosaic.fetch(
             smem["loaded"],
             *values,
@@ -150,8 +156,12 @@ def _walk(
             (tiles.shared_vectors(tables.vectors, row, chunk, tiles.vector_set(side, head, layout)), smem["shared_s"]),
         )
 
+    def fetch_if_any(done: Array | int) -> None:
+        pl.when(first + done < stop)(lambda: fetch(done))
+
     def step(done: Array, part: Part) -> Part:
-        state, decay, turns = part
+        (state, decay, turns), smem = part, buffers.of_step(done)
+        values_s, vectors_s = smem["values_s"], smem["vectors_s" if stages == 1 else "shared_s"]
         plgpu.barrier_wait(smem["loaded"])
         decay *= smem["factors_s"][0, CHUNK - 1]
         turns += mosaic.load_direct(smem["turns_s"], mosaic.TILE.reduce(0))
@@ -161,27 +171,31 @@ def _walk(
             smem["state_s"][...] = state.astype(bf16)
         state *= smem["factors_s"][0, CHUNK - 1]
         cos, sin = tiles.cos_sin(mosaic.load(smem["radians_s"]))
-        smem["vectors_s"][...] = tiles.head_vectors(smem["shared_s"], smem["bias_s"], cos, sin)
+        vectors_s[...] = tiles.head_vectors(smem["shared_s"], buffers["bias_s"], cos, sin)
         if smem["mimo_x_s"] is not None:
-            values_s[...] = mosaic.load(values_s) * tiles.per_rank(smem["mimo_x_s"])
+            values_s[...] = mosaic.load(values_s) * tiles.per_rank(buffers["mimo_x_s"])
             plgpu.commit_smem()
-        factor = mosaic.per_column(factors)
+        factor = mosaic.per_column(smem["factors_s"].at[0 if backwards else WRITE - READ])
         if smem["z_s"] is not None:
             factor *= mosaic.silu(patches.widen(mosaic.load(mosaic.transposed(smem["z_s"]))))
         written = mosaic.load(mosaic.transposed(values_s)) * factor.astype(bf16)
         turn = None if backwards else tiles.load_turn(smem["turns_s"], backwards=False)
         plgpu.commit_smem()
-        pl.when(first + done + 1 < stop)(lambda: fetch(chunk_after(done + 1)))
+        if stages == 1:
+            fetch_if_any(done + 1)
         if place is not None:
             plgpu.copy_smem_to_gmem(smem["state_s"], place(chunk_after(done)))
-        state, _ = mosaic.multiply(Sum([(written, smem["vectors_s"])], state))
+        state, _ = mosaic.multiply(Sum([(written, vectors_s)], state))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # It is a barrier too.
+        if stages > 1:
+            fetch_if_any(done + stages)
         return Part(state if turn is None else tiles.turn_state(state, turn), decay, turns)
 
-    fetch(chunk_after(0))
-    smem["bias_s"][...] = tables.biases[head, side].astype(bf16)
-    if smem["mimo_x_s"] is not None:
-        smem["mimo_x_s"][...] = mimo_x[head].astype(bf16)
+    for ahead in range(stages):
+        fetch_if_any(ahead)
+    buffers["bias_s"][...] = tables.biases[head, side].astype(bf16)
+    if buffers["mimo_x_s"] is not None:
+        buffers["mimo_x_s"][...] = mimo_x[head].astype(bf16)
     plgpu.commit_smem()
     zeros = plgpu.layout_cast(jnp.zeros(ANGLES, f32), mosaic.TILE.reduce(0))
     part = Part(starting_state(unit, start, backwards=backwards), zeros + 1, zeros)
