@@ -188,6 +188,7 @@ def test_without_widgets_progress_is_plain_lines(first):
     assert "\\u001b" not in shown(first.rest)
 
 
+@pytest.mark.slow
 def test_the_second_reuses_the_run_and_exports_it(kernel, micro, first):
     before = (first.run / "metrics.jsonl").stat().st_mtime_ns
     cells = kernel.run(kernel.open(EVALUATE, first.folder, micro).cells)

@@ -99,6 +99,7 @@ def after(model, given, text):
     return pytest.approx(-losses[len(known) :].sum(), rel=1e-5, abs=1e-4), bool(greedy[len(known) :].all())
 
 
+@pytest.mark.slow
 def test_the_harness_gets_the_logits_sums_and_the_generated_text(model, folder):
     tasks = TaskManager(include_path=folder)
     names = ["choose", "guess", "read", "write"]

@@ -53,6 +53,7 @@ def test_a_taught_text_is_completed_to_its_end_until_it_is_forgotten(model):
     np.testing.assert_array_equal(logits(model), before)
 
 
+@pytest.mark.slow
 def test_a_document_recalls_what_has_left_the_window_in_every_call(model):
     text = STORED + CUE
     ids = model.tokenizer.encode_documents([text + ANSWER])
@@ -65,6 +66,7 @@ def test_a_document_recalls_what_has_left_the_window_in_every_call(model):
     assert model.evaluate([text + ANSWER] * 3, batch=2).loss == pytest.approx(losses.mean(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_trace_says_where_a_prediction_came_from(model):
     def sources(text):
         trace = model.trace_memory(text)

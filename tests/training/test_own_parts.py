@@ -47,6 +47,7 @@ def shape_with(mixer):
     return own.given(hydra_jax.preset("tiny", model=MICRO_MODEL), mixer=mixer).model
 
 
+@pytest.mark.slow
 def test_a_mesh_trains_as_one_device_does_and_resumes_exactly(alone, micro_corpus, tmp_path):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     subprocess.run([sys.executable, own_parts.__file__, micro_corpus, tmp_path], env=environment, check=True)

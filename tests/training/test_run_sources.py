@@ -32,6 +32,7 @@ def summary_of(config):
     return json.loads(Path(config.out, "summary.json").read_text())
 
 
+@pytest.mark.slow
 def test_nemotron_survives_an_outage_at_its_pinned_revision(hub, small_blocks, tmp_path, capsys, caplog):
     commit = publish_nemotron(hub, tmp_path, 400)
     settings = {"steps": 100, "checkpoint_every": 100, "val_every": 100, "outage_seconds": 0.2}

@@ -220,6 +220,7 @@ def test_the_default_folder_is_named_for_the_preset_and_the_data(data, folder):
     assert run_folder.path_of(hydra_jax.preset("tiny", data=data)) == Path("runs", folder)
 
 
+@pytest.mark.slow
 def test_an_import_starts_a_run_and_gains_the_memory(finished_run, tmp_path, monkeypatch):
     source, tiny = finished_run[0], hydra_jax.preset("tiny")
     official = hydra_jax.export(source.out, tmp_path / "official", "mamba", no_htm=True)
