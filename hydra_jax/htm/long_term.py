@@ -41,7 +41,7 @@ class Votes(NamedTuple):
     def anomaly(self) -> Float[Array, "*tokens"]:
         """The share of the orders at which the memory does not know this context."""
         known = (self.depths > 0).reshape(*self.depths.shape[:-1], len(ORDERS), SLOTS).any(-1)
-        return 1 - known.mean(-1, dtype=jnp.float32)
+        return (~known).mean(-1, dtype=jnp.float32)  # One minus a mean can round to just below zero.
 
 
 class Document(NamedTuple):
