@@ -1,6 +1,7 @@
 """The folders that `datasets` writes with `save_to_disk`. Saving into one again leaves the earlier shards there."""
 
 import json
+import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from threading import Event
 from typing import TYPE_CHECKING, Any
@@ -20,11 +21,11 @@ def stale_shards(shards: list["DataFile"], files: Mapping[str, "DataFile"], *, i
     """Those that their folder's index does not list. With `is_whole`, `files` must hold every shard that it lists."""
     parts: dict[str, dict[str, list[DataFile]]] = {}
     for shard in shards:
-        folder, name = _split(shard.name)
-        above, split = _split(folder.removesuffix("/"))
-        parts.setdefault(f"{folder}state.json", {}).setdefault(name, []).append(shard)
+        folder, name = posixpath.split(shard.name)
+        above, split = posixpath.split(folder)
+        parts.setdefault(posixpath.join(folder, "state.json"), {}).setdefault(name, []).append(shard)
         if split:
-            parts.setdefault(f"{above}dataset_dict.json", {}).setdefault(split, []).append(shard)
+            parts.setdefault(posixpath.join(above, "dataset_dict.json"), {}).setdefault(split, []).append(shard)
     for index, found in parts.items():
         if index in files and (listed := _listed(files[index])) is not None:
             if is_whole and index.endswith("state.json") and (missing := sorted(listed - found.keys())):
@@ -32,14 +33,9 @@ def stale_shards(shards: list["DataFile"], files: Mapping[str, "DataFile"], *, i
             yield from (shard for name in found.keys() - listed for shard in found[name])
 
 
-def _split(name: str) -> tuple[str, str]:
-    folder, slash, rest = name.rpartition("/")
-    return folder + slash, rest
-
-
 def _listed(index: "DataFile") -> set[str] | None:
     """None for some other program's file of that name."""
-    key, name_of = _INDEXES[_split(index.name)[1]]
+    key, name_of = _INDEXES[posixpath.basename(index.name)]
     with index.open(Event()) as stream:
         try:
             content = json.load(stream)
