@@ -2,6 +2,7 @@
 
 import glob
 import io
+import logging
 import mmap
 import os
 import re
@@ -22,6 +23,8 @@ from .names import COMPRESSED, NOTES, PROJECT_FILES, TOKEN_INDEX, format_of, ran
 from .saved_datasets import stale_shards
 from .tokenizer import Tokenizer
 from .wording import first_few
+
+log = logging.getLogger(__name__)
 
 SUPPORTED = (
     "Data files are .parquet, .arrow, .jsonl, .json, .csv, .tsv or .txt, the last five also as .gz, .zst, .xz or .bz2, "
@@ -172,6 +175,7 @@ def sort_out(
     if not legacy:
         validation = _once_each(validation, [], left_out)
         train = _once_each(train, roles["validation"] + tests, left_out)
+    _warn_if_outweighed(train + validation, [file for file in counted if lowest == 0 and rank(file.name) == 1])
     listing = Listing(train, validation, dict(sorted(left_out.items())))
     if not train and not validation:
         raise DataError(f"No data files in {spec}.{why_none(listing)}")
@@ -209,6 +213,16 @@ def left_out_lines(left_out: dict[str, str]) -> list[str]:
         f"left out ({why}): {first_few([path for path in left_out if left_out[path] == why])}"
         for why in dict.fromkeys(left_out.values())
     ]
+
+
+def _warn_if_outweighed(taken: list[DataFile], outranked: list[DataFile]) -> None:
+    """Before any file is read, since an error in a stray info.json would say nothing of the train.csv beside it."""
+    if taken and sum(file.size for file in outranked) > sum(file.size for file in taken):
+        log.warning(
+            "Reading %s, whose type comes first, and not the larger %s. To read those, give their path or a glob.",
+            summary(taken),
+            summary(outranked),
+        )
 
 
 def _once_each(files: list[DataFile], held_out: list[DataFile], left_out: dict[str, str]) -> list[DataFile]:

@@ -272,6 +272,23 @@ def test_new_types_change_no_corpus_that_has_older_ones(tmp_path, stored_format)
     assert "left out (other types of file come first): " in "\n".join(corpus.describe())
 
 
+@pytest.mark.parametrize("name", ["train.csv", "train.arrow", "train.jsonl.xz"])
+def test_data_that_a_stray_file_outranks_is_named_before_that_file_fails(tmp_path, caplog, name):
+    write_records(tmp_path / name, records())
+    saved(tmp_path / "info.json", '{"rows": 3}')
+    with pytest.raises(DataError, match=r"info\.json"):
+        corpus_of(tmp_path)
+    assert f"not the larger {tmp_path / name}" in caplog.text
+
+
+def test_a_small_table_beside_the_text_causes_no_warning(tmp_path, caplog):
+    write(tmp_path / "book.txt", TEXTS)
+    write_records(tmp_path / "metadata.csv", records(["x"]))
+    saved(tmp_path / "model.bin", "x" * 10**6)
+    corpus_of(tmp_path)
+    assert not caplog.records
+
+
 def test_new_types_count_where_older_ones_are_only_left_out(tmp_path):
     write_records(tmp_path / "train.csv", records())
     write_records(tmp_path / "dev.jsonl.xz", records(["held"]))
