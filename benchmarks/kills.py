@@ -6,6 +6,7 @@ The yardstick is the same run, left alone. Each start gets SIGKILL a random time
 first step, a save, a copy to the mirror or a fetch from it. Some kills take the run's folder with them. Every line that
 a start logs is compared, and at the end of a run the weights, the optimizer, the memories and the data's position, both
 in its folder and in its mirror. Then the next run begins. It needs Linux, and exits with 1 if anything differs.
+It trains on the CPU, unless JAX_PLATFORMS names another device.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import jax
 import numpy as np
