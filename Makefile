@@ -63,9 +63,10 @@ $(TORCH)/installed:
 	$(TORCH)/bin/python -m pip install --disable-pip-version-check --quiet --no-compile torch==2.13.0 "transformers>=5,<6"
 	@touch $@
 
+# The pip that comes with Python 3.12 takes minutes to find versions of the test tools that fit together.
 $(VENV)/bin/pip:
 	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null || { \
 		echo "error: HYDRA needs Python 3.12 or newer, and none was found. Install one (for example with" \
 			"'pyenv install 3.12' or 'uv python install 3.12'), or name it: make PYTHON=/path/to/python3.12" >&2; \
 		exit 1; }
-	"$(PYTHON)" -m venv $(VENV)
+	"$(PYTHON)" -m venv --upgrade-deps $(VENV)
