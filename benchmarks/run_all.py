@@ -9,6 +9,7 @@ does not stop the others.
 import argparse
 import itertools
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -59,14 +60,19 @@ def tables(printed: str) -> str:
     def keys(line):
         return list(json.loads(line)) if line.startswith('{"') else line.startswith("|")
 
-    blocks = []
+    blocks, table = [], None
     for header, lines in itertools.groupby(printed.splitlines(), keys):
         if header is False:
             lines = [f"    {line}" for line in lines if line]
         elif header is not True:
             rows = [header, ["---"] * len(header), *(json.loads(line).values() for line in lines)]
             lines = ["| " + " | ".join(str(cell).replace("|", "/") for cell in row) + " |" for row in rows]
-        blocks.append("\n".join(lines))
+        text = "\n".join(lines)
+        if header is True and table is not None and not re.search(r"^\|[-:| ]+$", text, re.MULTILINE):
+            blocks[table] += f"\n{text}"  # More rows, after lines that a library printed between them.
+        else:
+            table = len(blocks) if header is True else table
+            blocks.append(text)
     return "\n\n".join(filter(None, blocks))
 
 

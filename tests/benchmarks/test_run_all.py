@@ -43,6 +43,14 @@ def test_tables_are_written_past_a_failure_and_what_lacks_its_input_is_skipped(t
     assert "| 1 |\n\n| size | given |\n| --- | --- |\n| 1 | --data my texts |\n| 2 | --data my texts |" in good
 
 
+def test_a_table_stays_whole_when_a_log_interrupts_it():
+    printed = "| a |\n|--:|\ncompiling\n| 1 |\ncompiled\n| 2 |\n\n| b |\n| --- |\n| 3 |\n"
+    assert (
+        run_all.tables(printed)
+        == "| a |\n|--:|\n| 1 |\n| 2 |\n\n    compiling\n\n    compiled\n\n| b |\n| --- |\n| 3 |"
+    )
+
+
 def test_a_line_is_shown_while_its_benchmark_still_runs(tmp_path, monkeypatch):
     class Screen:
         def write(self, text):
