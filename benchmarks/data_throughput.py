@@ -8,6 +8,7 @@ Timing starts once the buffers, which fill while the first batch is made, have b
 """
 
 import argparse
+import contextlib
 import os
 import sys
 import tempfile
@@ -23,7 +24,8 @@ ROWS, LENGTH, VOCABULARY = 128, 2048, 65_536
 
 def use_cores(cores: list[int]) -> None:
     for thread in Path("/proc/self/task").iterdir():
-        os.sched_setaffinity(int(thread.name), cores)
+        with contextlib.suppress(ProcessLookupError):  # It has ended since it was listed.
+            os.sched_setaffinity(int(thread.name), cores)
 
 
 def measure(corpus: Corpus, tokenizer: Tokenizer, seconds: float, pace: float | None) -> str:
