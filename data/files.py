@@ -175,7 +175,9 @@ def sort_out(
     if not legacy:
         validation = _once_each(validation, [], left_out)
         train = _once_each(train, roles["validation"] + tests, left_out)
-    _warn_if_outweighed(train + validation, [file for file in counted if lowest == 0 and rank(file.name) == 1])
+    is_doubtful = all(file.name.lower().endswith(".json") or role(file.name) == "test" for file in train)
+    if lowest == 0 and train and is_doubtful:
+        _warn_of_larger(train, [file for file in candidates if rank(file.name) == 1 and role(file.name) == "train"])
     listing = Listing(train, validation, dict(sorted(left_out.items())))
     if not train and not validation:
         raise DataError(f"No data files in {spec}.{why_none(listing)}")
@@ -215,14 +217,12 @@ def left_out_lines(left_out: dict[str, str]) -> list[str]:
     ]
 
 
-def _warn_if_outweighed(taken: list[DataFile], outranked: list[DataFile]) -> None:
+def _warn_of_larger(taken: list[DataFile], outranked: list[DataFile]) -> None:
     """Before any file is read, since an error in a stray info.json would say nothing of the train.csv beside it."""
-    if taken and sum(file.size for file in outranked) > sum(file.size for file in taken):
-        log.warning(
-            "Reading %s, whose type comes first, and not the larger %s. To read those, give their path or a glob.",
-            summary(taken),
-            summary(outranked),
-        )
+    size = sum(file.size for file in taken)
+    if larger := [file for file in outranked if file.size > size]:
+        message = "Reading %s, whose type comes first, and not the larger %s. To read that, give it alone."
+        log.warning(message, summary(taken), summary(larger))
 
 
 def _once_each(files: list[DataFile], held_out: list[DataFile], left_out: dict[str, str]) -> list[DataFile]:

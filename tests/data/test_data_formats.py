@@ -281,11 +281,21 @@ def test_data_that_a_stray_file_outranks_is_named_before_that_file_fails(tmp_pat
     assert f"not the larger {tmp_path / name}" in caplog.text
 
 
-def test_a_small_table_beside_the_text_causes_no_warning(tmp_path, caplog):
-    write(tmp_path / "book.txt", TEXTS)
-    write_records(tmp_path / "metadata.csv", records(["x"]))
-    saved(tmp_path / "model.bin", "x" * 10**6)
-    corpus_of(tmp_path)
+def test_a_glob_that_takes_a_test_file_names_the_training_file_that_it_outranks(tmp_path, caplog):
+    write_records(tmp_path / "train.csv", records())
+    write(tmp_path / "test.txt", ["x"])
+    inspect(DataConfig(tmp_path / "*"))
+    assert f"not the larger {tmp_path / 'train.csv'}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("data", "other", "copies"),
+    [("a.jsonl.gz", "metadata.csv", 9), ("a.json", "val.csv", 9), ("a.json", "test.csv", 9), ("a.json", "b.csv", 0)],
+)
+def test_a_table_beside_the_data_causes_no_warning(tmp_path, caplog, data, other, copies):
+    write_records(tmp_path / data, records())
+    write_records(tmp_path / other, records(["x", *TEXTS * copies]))
+    inspect(DataConfig(tmp_path / "*"))
     assert not caplog.records
 
 
